@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(tritonbatch LANGUAGES CXX)
+
+set(TRITONBATCH_CUDA AUTO CACHE STRING "Build the device kernel: AUTO (if nvcc is found), ON or OFF")
+option(TRITONBATCH_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_kernel NO_EXTRAS csrc/module.cpp)
+# The device kernel reads bytes as wider words, on the host too when it is simulated.
+target_compile_options(_kernel PRIVATE -Wall -Wextra -fno-strict-aliasing)
+if(TRITONBATCH_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_kernel PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  target_link_options(_kernel PRIVATE ${sanitizers})
+endif()
+install(TARGETS _kernel DESTINATION tritonbatch)
+
+# configs/ is the only copy of the templates; `tritonbatch new` reads them from the package.
+install(DIRECTORY configs/ DESTINATION tritonbatch/_templates PATTERN __pycache__ EXCLUDE)
+
+if(TRITONBATCH_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(TRITONBATCH_CUDA STREQUAL "ON" OR (TRITONBATCH_CUDA STREQUAL "AUTO" AND CMAKE_CUDA_COMPILER))
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  enable_language(CUDA)
+  pybind11_add_module(_device_kernel NO_EXTRAS csrc/device_module.cpp csrc/device.cu)
+  set_target_properties(_device_kernel PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+  # Machine code for every major architecture that this nvcc knows, and PTX for later ones.
+  target_compile_options(_device_kernel PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-arch=all-major>)
+  install(TARGETS _device_kernel DESTINATION tritonbatch)
+endif()

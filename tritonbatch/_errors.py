@@ -1,0 +1,31 @@
+"""Errors, sorted by whose fault they are."""
+
+from typing import NamedTuple
+
+
+class RequestError(Exception):
+    """Raise this for the client's fault. Its text reaches that client alone, as INVALID_ARG."""
+
+
+class ConfigError(ValueError):
+    """The config and the declarations are incomplete or disagree. Raised at load."""
+
+
+class OutputError(ValueError):
+    """The model returned something other than it declared. The text names types and shapes only."""
+
+
+class Failure(NamedTuple):
+    """What a client is told. `code` is the name of one of Triton's error codes."""
+
+    code: str
+    message: str
+
+
+class ForwardedError(Exception):
+    """Another model answered with an error whose code the client should get."""
+
+    def __init__(self, model: str, code: str, message: str) -> None:
+        super().__init__(message)
+        self.model = model
+        self.code = code
