@@ -1,0 +1,47 @@
+"""Fast, correct batching for NVIDIA Triton's Python backend."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._errors import RequestError
+from ._spec.declarations import Input, Output
+from ._spec.options import Options
+
+if TYPE_CHECKING:
+    from ._tensors.batch import Batch
+    from ._tensors.standalone import collate, split
+    from .hosts._triton.batcher import Batcher
+    from .hosts._triton.model import Model
+
+__all__ = [
+    "Batch",
+    "Batcher",
+    "Input",
+    "Model",
+    "Options",
+    "Output",
+    "RequestError",
+    "collate",
+    "split",
+]
+
+# Imported on first use, so that the client and the command line start without torch.
+_LAZY = {
+    "Batch": "._tensors.batch",
+    "Batcher": ".hosts._triton.batcher",
+    "Model": ".hosts._triton.model",
+    "collate": "._tensors.standalone",
+    "split": "._tensors.standalone",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'tritonbatch' has no attribute {name!r}")
+        module = importlib.import_module(_LAZY[name], __name__)
+        value = globals()[name] = module if _LAZY[name] == f".{name}" else getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

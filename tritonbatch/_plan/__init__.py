@@ -1,0 +1,1 @@
+"""Planning and scheduling policy: rows, shapes, levels and times. It knows no tensors."""

@@ -1,0 +1,125 @@
+"""Learns what a model call costs from the model's own timings."""
+
+import itertools
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SIZES_KEPT = 48  # the most recently seen size classes
+_SAMPLES_PER_SIZE = 5
+_EAGER_SAMPLES = 40  # until then every sample brings a new fit
+_REFIT_SECONDS = 0.25  # and later this much model time does, so fitting stays below 0.5%
+_OUTLIER = math.log(2)
+
+
+class Cost(NamedTuple):
+    """Seconds per call, per padded element, and per element times the elements in its row."""
+
+    fixed: float
+    linear: float
+    quadratic: float = 0.0
+
+    def seconds(self, rows: float, elements: float) -> float:
+        return self.fixed + elements * (self.linear + self.quadratic * elements / rows)
+
+
+class CostModel:
+    """Keeps a few recent timings for each size of call, so that one common size cannot crowd out
+    the others, and fits a `Cost` to the typical timing of each."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.largest = 0.0  # elements
+        self._samples: dict[tuple[int, int], deque[tuple[float, float, float]]] = {}
+        self._unfitted_seconds = 0.0
+        self._cost: Cost | None = None
+        self._typical: tuple[float, float] | None = None
+
+    def observe(self, rows: float, elements: float, seconds: float) -> None:
+        self.calls += 1
+        if self.calls == 1 or seconds <= 0:  # the first call pays for lazy set-up
+            return
+        self.largest = max(self.largest, elements)
+        size = (int(rows).bit_length(), int(elements * elements).bit_length())
+        samples = self._samples.pop(size, None) or deque(maxlen=_SAMPLES_PER_SIZE)
+        samples.append((seconds, rows, elements))
+        self._samples[size] = samples
+        if len(self._samples) > _SIZES_KEPT:
+            del self._samples[next(iter(self._samples))]
+        self._unfitted_seconds += math.inf if self.calls <= _EAGER_SAMPLES else seconds
+
+    @property
+    def cost(self) -> Cost | None:
+        """None until calls of clearly different sizes have been timed."""
+        if self._unfitted_seconds >= _REFIT_SECONDS:
+            self._unfitted_seconds = 0.0
+            # Delays only ever add time, so of two samples the faster is believed.
+            typical = [sorted(each)[(len(each) - 1) // 2] for each in self._samples.values()]
+            self._typical = min(typical)[::2]
+            enough = sum(map(len, self._samples.values())) >= 4
+            self._cost = _fit(*np.array(typical).T) if enough else None
+        return self._cost
+
+    def seconds(self, rows: float, elements: float) -> float | None:
+        """The expected time of a call: rough before there is a fit, None before any timing."""
+        if cost := self.cost:
+            return cost.seconds(rows, elements)
+        if self._typical is None:
+            return None
+        seconds, at = self._typical
+        return seconds * max(1.0, elements / max(at, 1.0))
+
+    def samples_below(self, elements: float) -> int:
+        return sum(len(each) for each in self._samples.values() if each[-1][2] <= elements)
+
+
+_Floats = NDArray[np.float64]
+
+
+def _fit(seconds: _Floats, rows: _Floats, elements: _Floats) -> Cost | None:
+    terms = np.stack([np.ones_like(rows), elements, elements * elements / rows], axis=1)
+    guess = _consensus(seconds, elements)
+    for _ in range(2):
+        kept = np.abs(np.log(np.maximum(guess, 1e-12) / seconds)) <= _OUTLIER
+        if kept.sum() < 2 or elements[kept].max() < max(2 * elements[kept].min(), 1):
+            return None
+        # Dividing by the time makes the errors relative, so small calls count as much as large.
+        relative = terms[kept] / seconds[kept, None]
+        error, weights = _least_squares(relative, ([0, 1], [0], [1]))
+        if kept.sum() >= 6:
+            curved_error, curved = _least_squares(relative, ([0, 1, 2], [0, 2], [1, 2]))
+            if curved_error < 0.7 * error:
+                weights = curved
+        guess = terms @ weights
+    return Cost(*weights.tolist())
+
+
+def _consensus(seconds: _Floats, elements: _Floats) -> _Floats:
+    """The times on the straight line, through two samples, that most samples agree with."""
+    chosen = np.argsort(elements)[np.linspace(0, len(elements) - 1, 10).astype(int)]
+    a, b = np.array(list(itertools.combinations_with_replacement(chosen, 2))).T
+    slope = (seconds[b] - seconds[a]) / np.maximum(elements[b] - elements[a], 1)
+    slope = np.clip(slope, 0, seconds[a] / np.maximum(elements[a], 1))
+    lines: _Floats = seconds[a, None] + slope[:, None] * (elements - elements[a, None])
+    ratio = np.log(seconds / np.maximum(lines, 1e-12))
+    # A sample above the line may be a delay. One below it is harder to explain away.
+    loss = np.where(ratio > 0, np.minimum(ratio, _OUTLIER), np.minimum(-ratio, 2 * _OUTLIER))
+    best: _Floats = lines[loss.sum(axis=1).argmin()]
+    return best
+
+
+def _least_squares(terms: _Floats, choices: tuple[list[int], ...]) -> tuple[float, _Floats]:
+    """Among the choices of columns, the non-negative weights that bring the rows closest to 1."""
+    scale = np.maximum(terms.max(axis=0), 1e-300)
+    best = (math.inf, np.zeros(3))
+    for columns in choices:
+        weights = np.zeros(3)
+        scaled = (terms / scale)[:, columns]
+        weights[columns] = np.linalg.lstsq(scaled, np.ones(len(terms)), rcond=None)[0]
+        error = float(((terms @ (weights / scale) - 1) ** 2).sum())
+        if weights.min() >= 0 and error < best[0]:
+            best = (error, weights / scale)
+    return best

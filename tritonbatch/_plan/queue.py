@@ -1,0 +1,108 @@
+"""The preemptive scheduler's policy: who is held, who is shed, and whose turn it is."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Entry(Generic[T]):
+    item: T
+    level: int  # lower is more urgent
+    rows: int
+    bytes: int
+    timeout: float = 0.0  # seconds; 0 means none
+    arrived: float = 0.0
+    started: bool = False  # work on it has begun, so it is not shed
+
+
+class Queue(Generic[T]):
+    """Strict priority, first come first served within a level, with ageing.
+
+    Once the oldest entry of all has waited `max_wait`, its level gets a turn after each turn of the
+    most urgent level. So old work is sure of a share, and a new urgent entry is still next.
+    """
+
+    def __init__(
+        self, max_rows: int, max_bytes: int, max_wait: float, clock: Callable[[], float]
+    ) -> None:
+        self.rows = self.bytes = 0
+        self._max_rows, self._max_bytes, self._max_wait = max_rows, max_bytes, max_wait
+        self._clock = clock
+        self._levels: dict[int, dict[Entry[T], None]] = {}  # ordered sets, none of them empty
+        self._last_level = math.inf
+        self._next_expiry = math.inf
+
+    def __bool__(self) -> bool:
+        return bool(self._levels)
+
+    def __iter__(self) -> Iterator[Entry[T]]:
+        return itertools.chain.from_iterable(self._levels.values())
+
+    def add(self, entry: Entry[T]) -> list[Entry[T]]:
+        """Returns what is shed: the newest of the least urgent entries, or else this one."""
+        rows = self.rows + entry.rows - self._max_rows
+        size = self.bytes + entry.bytes - self._max_bytes
+        shed = []
+        candidates = (
+            other
+            for level in sorted(self._levels, reverse=True)
+            if level > entry.level
+            for other in reversed(self._levels[level])
+            if not other.started
+        )
+        while rows > 0 or size > 0:
+            other = next(candidates, None)
+            if other is None:
+                return [entry]
+            shed.append(other)
+            rows, size = rows - other.rows, size - other.bytes
+        for other in shed:
+            self.remove(other)
+        entry.arrived = self._clock()
+        self._levels.setdefault(entry.level, {})[entry] = None
+        self.rows += entry.rows
+        self.bytes += entry.bytes
+        self._next_expiry = min(self._next_expiry, _expiry(entry))
+        return shed
+
+    def remove(self, entry: Entry[T]) -> bool:
+        """Returns whether it was held. Whoever gets True is the one to answer it."""
+        level = self._levels.get(entry.level, {})
+        if entry not in level:
+            return False
+        del level[entry]
+        if not level:
+            del self._levels[entry.level]
+        self.rows -= entry.rows
+        self.bytes -= entry.bytes
+        return True
+
+    def expire(self) -> list[Entry[T]]:
+        """Removes and returns the entries whose timeout has passed."""
+        now = self._clock()
+        if now < self._next_expiry:
+            return []
+        expired = [entry for entry in self if _expiry(entry) <= now]
+        for entry in expired:
+            self.remove(entry)
+        self._next_expiry = min(map(_expiry, self), default=math.inf)
+        return expired
+
+    def turn(self) -> Iterator[Entry[T]]:
+        """The entries of the level to serve now, oldest first. The slice must hold the first."""
+        level = min(self._levels)
+        heads = (next(iter(entries)) for entries in self._levels.values())
+        oldest = min(heads, key=lambda entry: (entry.arrived, entry.level))
+        if self._last_level <= level and self._clock() - oldest.arrived >= self._max_wait:
+            level = oldest.level
+        self._last_level = level
+        return iter(self._levels[level])
+
+
+def _expiry(entry: Entry[T]) -> float:
+    return entry.arrived + entry.timeout if entry.timeout else math.inf

@@ -1,0 +1,1 @@
+"""The runner: the stages of a request, hooks and failure isolation. It knows no servers."""

@@ -1,0 +1,100 @@
+"""The default scheduler: finishes a list of requests before it returns, most urgent first."""
+
+import math
+import time
+
+from .job import Group, Job, Link, Piece
+from .runner import Runner
+
+_SEND_SECONDS = 300e-6  # an early answer's round trip to the server
+_BARELY = 0.1  # the share by which less urgent rows may delay an urgent call
+_MOST_TRIES = 32  # at finding such rows
+
+
+def run_inline(runner: Runner, jobs: list[Job], link: Link) -> None:
+    """Leaves every job done. Some may have been sent early."""
+    pieces = runner.admit(jobs)
+    started = time.perf_counter()
+    config = runner.signature.config
+    if config.levels:
+        _settle_levels(jobs, config.default_level)
+    calls = _arrange(runner, pieces, config.levels > 1)
+    runner.stats.stage_seconds["plan"] += time.perf_counter() - started
+    sent: set[Job] = set()
+    for index, call in enumerate(calls):
+        later = calls[index + 1 :]
+        if link.is_cancelled:
+            runner.drop_cancelled(call, link.is_cancelled)
+        runner.run(call, later[0] if later else None, borrow=link.copies and not later)
+        if later and link.send and config.levels > 1:
+            done = [job for job in jobs if job.done and job not in sent]
+            if done and _worth_sending(runner, done, later):
+                for job in done:
+                    sent.add(job)
+                    link.send(job)
+
+
+def _settle_levels(jobs: list[Job], default: int) -> None:
+    """Gives each request without a level the one that Triton's order of the list implies.
+
+    A request with only the native priority looks like one with none. But Triton sorts the list by
+    level, so it is at least as urgent as every request behind it.
+    """
+    behind = default
+    for job in reversed(jobs):
+        job.level = job.level or behind
+        behind = min(behind, job.level)
+
+
+def _arrange(runner: Runner, pieces: list[Piece], by_level: bool) -> list[list[Piece]]:
+    if not by_level:
+        return [call for group in _groups(pieces) for call in runner.plan(group)]
+    calls: list[list[Piece]] = []
+    position = {piece.job: index for index, piece in enumerate(pieces)}
+    while pieces:
+        level = min(piece.job.level for piece in pieces)
+        urgent = [piece for piece in pieces if piece.job.level == level]
+        pieces = [piece for piece in pieces if piece.job.level != level]
+        planned = [call for group in _groups(urgent) for call in runner.plan(group)]
+        calls += sorted(planned, key=lambda call: position[call[0].job])
+        if pieces:
+            pieces = _top_up(runner, calls[-1], pieces)
+    return calls
+
+
+def _groups(pieces: list[Piece]) -> list[list[Piece]]:
+    if not pieces:
+        return []
+    first = pieces[0].group
+    if all(piece.group is first for piece in pieces):
+        return [pieces]
+    groups: dict[Group, list[Piece]] = {}
+    for piece in pieces:
+        groups.setdefault(piece.group, []).append(piece)
+    return list(groups.values())
+
+
+def _top_up(runner: Runner, call: list[Piece], waiting: list[Piece]) -> list[Piece]:
+    """Moves into `call` the less urgent pieces that barely delay it, and returns the others."""
+    alone = runner.seconds(call)
+    if alone is None or alone == math.inf:
+        return waiting
+    most = alone * (1 + _BARELY) + _SEND_SECONDS
+    alike = [piece for piece in waiting if piece.group == call[0].group]
+    if (runner.seconds(call + alike) or 0) <= most:
+        call += alike
+    else:
+        for piece in sorted(alike, key=lambda piece: piece.job.level)[:_MOST_TRIES]:
+            if (runner.seconds([*call, piece]) or 0) <= most:
+                call.append(piece)
+    taken = set(call)
+    return [piece for piece in waiting if piece not in taken]
+
+
+def _worth_sending(runner: Runner, done: list[Job], later: list[list[Piece]]) -> bool:
+    if min(job.level for job in done) < later[0][0].job.level:
+        return True
+    # Among equals too, since the head of the list may hold a native priority. That may cost the
+    # others 5% of their time.
+    remaining = sum(runner.seconds(call) or math.inf for call in later)
+    return remaining >= 20 * _SEND_SECONDS * len(done)

@@ -1,0 +1,226 @@
+"""Decoders and the input hook: turns raw rows into the rows that are planned and padded."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._errors import ConfigError, OutputError, RequestError
+from .._spec.declarations import Input
+from .._spec.dtypes import BYTES, FP32, DType, dtype_of
+from .._spec.fields import InputField
+from .._spec.signature import Signature
+from .._tensors.arrays import Array, as_array, cast
+from .._tensors.layout import Layout
+from .admission import count_rows
+from .decoding import decode_column
+from .hooks import Hooks, with_parameters
+from .isolation import Isolator
+from .job import Group, Job, Piece
+
+_Described = tuple[tuple[str, DType, tuple[int, ...]], ...]
+_UNDECLARED = Input()
+
+
+class Preparation:
+    def __init__(self, signature: Signature, hooks: Hooks, isolator: Isolator) -> None:
+        self._signature = signature
+        self._hooks = hooks
+        self._isolator = isolator
+        self._decoders = {
+            name: each.decode for name, each in signature.inputs.items() if each.decode
+        }
+        made = hooks.read or hooks.preprocess
+        self._configured = {} if made else signature.config.inputs
+        # With no config and no hook, the values are the client's own, and so is any fault in them.
+        self._fault = OutputError if made or signature.config.inputs else RequestError
+        self._layout = functools.lru_cache(maxsize=256)(self._new_layout)
+
+    def prepare(self, pieces: list[Piece]) -> list[Piece]:
+        """One piece for each row of the requests that survive."""
+        groups: dict[Any, list[Piece]] = {}
+        for piece in pieces:
+            job = piece.job
+            if self._hooks.read:
+                self._isolator.alone("the input function", job, self._read)
+            if job.error is None:
+                raw = Piece(
+                    job, job.inputs, job.rows, (), piece.group, 0, [{} for _ in range(job.rows)]
+                )
+                groups.setdefault((piece.group.parameters, frozenset(job.inputs)), []).append(raw)
+        prepared: list[Piece] = []
+        for group in groups.values():
+            for name in self._decoders.keys() & group[0].inputs.keys():
+                group = self._decode(name, group)
+            if group:
+                self._isolator.together(
+                    "preprocess", group, lambda some: prepared.extend(self._rows(some))
+                )
+        order = {piece.job: index for index, piece in enumerate(pieces)}
+        live = (piece for piece in prepared if piece.job.error is None)
+        return sorted(live, key=lambda piece: (order[piece.job], piece.start))
+
+    def _read(self, job: Job) -> None:
+        if self._hooks.read:
+            inputs = dict(self._hooks.read(with_parameters(job.inputs, job.parameters)))
+            verdict = count_rows(inputs)
+            if isinstance(verdict, str) or not verdict[0]:
+                raise RequestError(
+                    verdict if isinstance(verdict, str) else "the request has no rows"
+                )
+            job.inputs, job.sent_rows, job.rows = inputs, job.rows, verdict[0]
+
+    def _decode(self, name: str, pieces: list[Piece]) -> list[Piece]:
+        decoded: list[Piece] = []
+        retry = self._isolator.max_retries > 0
+
+        def work(some: list[Piece]) -> None:
+            decoded.extend(decode_column(name, self._decoders[name], some, retry))
+
+        if pieces:
+            self._isolator.together(f"the decoder of '{name}'", pieces, work)
+        return [piece for piece in decoded if piece.job.error is None]
+
+    def _rows(self, pieces: list[Piece]) -> list[Piece]:
+        columns: Mapping[str, Any] = {
+            name: [row for piece in pieces for row in _each_row(piece.inputs[name])]
+            for name in pieces[0].inputs
+        }
+        # Copies, so that a hook that fails halfway leaves no trace for the retry.
+        contexts = [dict(context) for piece in pieces for context in piece.context or ()]
+        if self._hooks.preprocess:
+            columns = self._preprocess(columns, contexts, pieces[0].group)
+        rows: list[Piece] = []
+        first = 0
+        for piece in pieces:
+            for row in range(piece.rows):
+                number = piece.start + row
+                try:
+                    values = {name: column[first + row] for name, column in columns.items()}
+                    rows.append(self._piece(piece, number, values, contexts[first + row]))
+                except RequestError as error:
+                    piece.job.fail("INVALID_ARG", f"row {number}: {error}")
+                except OutputError as error:
+                    piece.job.fail("INTERNAL", f"row {number}: {error}")
+            first += piece.rows
+        return rows
+
+    def _preprocess(
+        self, columns: Mapping[str, list[Any]], contexts: list[dict[str, Any]], group: Group
+    ) -> Mapping[str, Any]:
+        plain = {
+            name: [self._plain(name, row) for row in column] for name, column in columns.items()
+        }
+        rows = with_parameters(plain, group.parameter_values())
+        rows.context = contexts
+        made = self._hooks.preprocess(rows) if self._hooks.preprocess else rows
+        if not isinstance(made, Mapping) or not made:
+            raise OutputError(f"preprocess returned {type(made).__name__}, expected a dict of rows")
+        for name, column in made.items():
+            sized = isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0
+            if not sized or len(column) != len(contexts):
+                found = f"{len(column)} rows" if sized else f"a {type(column).__name__}"
+                raise OutputError(
+                    f"preprocess returned {found} for '{name}', expected {len(contexts)} rows"
+                )
+        known = made.keys() | columns.keys()
+        for name in self._signature.inputs.keys() - known:
+            raise OutputError(f"input '{name}' is declared, but preprocess returned {list(made)}")
+        return {name: _each_row(column) for name, column in made.items()}
+
+    def _plain(self, name: str, row: Any) -> Any:
+        """A row as a hook gets it: the one element of a BYTES row, or a copy that it may change."""
+        if not isinstance(row, np.ndarray):
+            return row
+        tensor = None if self._hooks.read else self._signature.config.inputs.get(name)
+        if row.dtype.kind == "O" and (row.ndim == 0 or (tensor and tensor.dims == (1,))):
+            return row.item()
+        return row if name in self._decoders else row.copy()
+
+    def _piece(
+        self, raw: Piece, number: int, values: dict[str, Any], context: dict[str, Any]
+    ) -> Piece:
+        inputs = {name: self._array(name, value) for name, value in values.items()}
+        described = tuple(
+            (name, dtype_of(array.dtype), self._dims(name, tuple(array.shape[1:])))
+            for name, array in sorted(inputs.items())
+        )
+        try:
+            layout = self._layout(described)
+        except ConfigError as error:
+            raise self._fault(str(error)) from None
+        (verdict,) = layout.checking.inspect([inputs])
+        if isinstance(verdict, str):
+            raise RequestError(verdict)
+        exact = () if self._signature.pads else verdict[1]
+        group = Group(layout, raw.group.parameters, exact)
+        return Piece(raw.job, inputs, 1, verdict[1], group, number, [context])
+
+    def _array(self, name: str, value: Any) -> Array:
+        """One row, as an array with a row axis."""
+        spelt = self._signature.inputs.get(name, _UNDECLARED).dtype
+        dtype = None if spelt is None else dtype_of(spelt)
+        try:
+            if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+                array = as_array(value.cpu() if isinstance(value, torch.Tensor) else value)[None]
+            elif isinstance(value, list | tuple | int | float):
+                array = as_array([value], dtype)
+                if dtype is None and array.dtype == np.float64 and not _holds_arrays(value):
+                    dtype = FP32  # as torch reads Python floats
+            else:
+                array = np.empty(1, dtype=object)
+                array[0] = value
+            return (
+                array
+                if dtype is None or (dtype is BYTES and array.dtype == object)
+                else cast(array, dtype)
+            )
+        except (TypeError, ValueError) as error:
+            raise self._fault(f"input '{name:.80}' {error}") from None
+
+    def _dims(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        signature = self._signature
+        declared = signature.inputs.get(name)
+        if declared and declared.dims is not None:
+            return tuple(declared.dims)
+        decoded = (
+            None
+            if self._hooks.preprocess or not declared
+            else getattr(declared.decode, "_dims", None)
+        )
+        if tensor := self._configured.get(name):
+            outer = () if tensor.dims == (1,) else tensor.dims
+            if not (declared and declared.decode) or decoded == ():
+                return tensor.dims
+            if decoded:
+                return (*outer, *decoded)
+        elif decoded and len(decoded) == len(shape):
+            return tuple(decoded)
+        if not shape or (declared is None and signature.results is None):
+            return shape  # rows of other shapes then run apart, and nothing is padded
+        if signature.options.allowed_lengths:
+            raise ConfigError(f"with allowed_lengths, input '{name}' needs tb.Input(dims=...)")
+        return (-1, *shape[1:])
+
+    def _new_layout(self, described: _Described) -> Layout:
+        allowed = tuple(self._signature.options.allowed_lengths)
+        fields = []
+        for name, dtype, dims in described:
+            declared = dataclasses.replace(
+                self._signature.inputs.get(name, _UNDECLARED), default=None
+            )
+            fields.append(InputField(name, dtype, dims, declared, allowed))
+        return Layout(fields)
+
+
+def _each_row(column: Any) -> Sequence[Any]:
+    if isinstance(column, np.ndarray):
+        return [column[row, ...] for row in range(len(column))]  # arrays even at rank 0
+    return list(column)
+
+
+def _holds_arrays(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and hasattr(value[0], "dtype")

@@ -1,0 +1,215 @@
+"""The way of a request: check, decode, plan, collate, predict, split."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._plan.planner import Plan, Planner
+from .._spec.config import ModelConfig
+from .._spec.declarations import Input, Output
+from .._spec.options import Options
+from .._spec.signature import Signature
+from .._tensors.batch import Batch
+from .._tensors.device import open_device
+from .._tensors.layout import repeat_row
+from .admission import Admission
+from .answers import Answers
+from .hooks import Hooks, with_parameters
+from .isolation import FATAL, Isolator
+from .job import Job, Log, Piece
+from .preparation import Preparation
+from .stats import Stats
+
+# Asking the server about a request takes about 55 us. It may add 2% to the work it could spare.
+_WORTH_ASKING_SECONDS = 50 * 55e-6
+
+
+class Runner:
+    """Does the work for one model instance. A scheduler decides when, and on which pieces."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        hooks: Hooks,
+        inputs: Mapping[str, Input] | None,
+        outputs: Mapping[str, Output] | None,
+        options: Options | None,
+        device: str | torch.device,
+        log: Log | None = None,
+    ) -> None:
+        self.log: Log = log or logging.getLogger("tritonbatch")
+        self.signature = signature = Signature(
+            config,
+            inputs,
+            outputs,
+            options,
+            makes_inputs=bool(hooks.read or hooks.preprocess),
+            makes_outputs=bool(hooks.write),
+        )
+        self.options = signature.options
+        self.stats = Stats()
+        self.planner = Planner(self.options, config.max_batch_size)
+        self.device = open_device(device, self.log.warning)
+        self.isolator = Isolator(self.options.max_retries, self.log, self.stats)
+        self._hooks = hooks
+        self._admission = Admission(signature, hooks, self.isolator, self.device.overlaps)
+        self._preparation = Preparation(signature, hooks, self.isolator)
+        self._answers = Answers(signature, hooks, self.isolator)
+        self._staged: tuple[list[Piece], Batch] | None = None
+
+    def in_one_call(self, inputs: Mapping[str, Input]) -> "Runner":
+        """A runner for the same model that never cuts by cost, with some declarations replaced."""
+        old = self.signature
+        parameters = {**old.config.parameters, "plan": "single"}
+        config = dataclasses.replace(old.config, parameters=parameters)
+        inputs = {**old.inputs, **inputs}
+        return Runner(
+            config, self._hooks, inputs, old.outputs, old.options, self.device.torch, self.log
+        )
+
+    def admit(self, jobs: list[Job]) -> list[Piece]:
+        """Checks and decodes requests. Returns the pieces to compute; other jobs have failed."""
+        stats = self.stats
+        stats.batches += 1
+        arrived = time.perf_counter()
+        for job in jobs:
+            job.arrived = arrived
+            if self.isolator.dead:
+                job.fail(*FATAL)
+        pieces = self._admission.admit(jobs)
+        checked = time.perf_counter()
+        stats.stage_seconds["check"] += checked - arrived
+        if self.signature.prepared:
+            with torch.inference_mode():
+                pieces = self._preparation.prepare(pieces)
+            stats.stage_seconds["decode"] += time.perf_counter() - checked
+        elif pieces and self.load(pieces)[3]:
+            return pieces
+        for piece in pieces:
+            if not self.planner.row_fits(piece, piece.group.layout.geometry):
+                piece.job.fail("INVALID_ARG", self._too_large(piece))
+        return [piece for piece in pieces if piece.job.error is None]
+
+    def _too_large(self, piece: Piece) -> str:
+        name = max(piece.group.layout.index, key=lambda name: math.prod(piece.inputs[name].shape))
+        limits = f"max_bytes={self.options.max_bytes}"
+        if self.options.max_elements:
+            limits = f"max_elements={self.options.max_elements} and {limits}"
+        shape = list(piece.inputs[name].shape[1:])
+        return f"input '{name}' has rows of shape {shape}, expected a row that fits {limits}"
+
+    def load(self, pieces: list[Piece]) -> tuple[float, float, float, bool]:
+        return self.planner.load(pieces, pieces[0].group.layout.geometry)
+
+    def seconds(self, pieces: list[Piece]) -> float | None:
+        return self.planner.seconds(pieces, pieces[0].group.layout.geometry)
+
+    def plan(self, pieces: list[Piece]) -> list[list[Piece]]:
+        """The calls for pieces of one group."""
+        plan = self.planner.plan(pieces, pieces[0].group.layout.geometry)
+        return [pieces] if plan is None else apply_plan(plan, pieces)
+
+    def drop_cancelled(self, call: list[Piece], is_cancelled: Any) -> None:
+        """Fails the call's cancelled requests, unless asking would cost more than it can spare."""
+        seconds = self.seconds(call)
+        waited = time.perf_counter() - call[0].job.arrived
+        if seconds is None or seconds + waited >= _WORTH_ASKING_SECONDS * len(call):
+            for job in dict.fromkeys(piece.job for piece in call):
+                if job.error is None and is_cancelled(job):
+                    job.fail("CANCELLED", "the request was cancelled")
+
+    def run(self, call: list[Piece], then: list[Piece] | None = None, borrow: bool = False) -> None:
+        """Computes one call, and finishes or fails the requests that it completes.
+
+        `then` is the call to stage while this one runs. With `borrow`, outputs may share the
+        model's memory, which is safe only if they are copied before it is called again.
+        """
+        live = [piece for piece in call if piece.job.error is None]
+
+        def work(some: list[Piece]) -> None:
+            self._call(some, then if some is live else None, borrow and some is live)
+
+        if live:
+            self.isolator.together("predict", live, work, self._too_large_for_memory)
+
+    def _too_large_for_memory(self, pieces: list[Piece]) -> None:
+        rows, elements, *_ = self.load(pieces)
+        self.planner.stay_below(elements * math.ceil(rows / 2) / rows)
+
+    def _call(self, pieces: list[Piece], then: list[Piece] | None, borrow: bool) -> None:
+        started = time.perf_counter()
+        staged, self._staged = self._staged, None
+        rows, elements, real, _ = self.load(pieces)
+        batch = staged[1] if staged and staged[0] == pieces else self._collate(pieces, int(rows))
+        del staged
+        collated = time.perf_counter()
+        with torch.inference_mode():
+            wishes, results = self._answers.select(self._predict(batch), pieces, batch)
+            wait = self.device.fetch(results, self.options.keep_on_device)
+            if then and self.device.overlaps:
+                self._stage(then)
+            fetched = wait()
+            predicted = time.perf_counter()
+            self._answers.deliver(wishes, fetched, pieces, batch, borrow)
+        if self.options.keep_on_device:
+            self.device.settle()
+        ended = time.perf_counter()
+
+        self.planner.costs.observe(rows, elements, ended - started)
+        stats = self.stats
+        stats.calls += 1
+        stats.real_elements += real
+        stats.padding_elements += elements - real
+        stats.stage_seconds["collate"] += collated - started
+        stats.stage_seconds["predict"] += predicted - collated
+        stats.stage_seconds["split"] += ended - predicted
+        for piece in pieces:
+            stats.rows += piece.rows
+            if not piece.start:
+                job = piece.job
+                stats.started[job.level] += 1
+                stats.wait_seconds[job.level] += started - job.arrived
+
+    def _stage(self, pieces: list[Piece]) -> None:
+        # If this fails, the call is collated again in its own turn, where a failure is its own.
+        with contextlib.suppress(MemoryError, RuntimeError):
+            self._staged = (pieces, self._collate(pieces, int(self.load(pieces)[0])))
+
+    def _collate(self, pieces: list[Piece], rows: int) -> Batch:
+        group = pieces[0].group
+        requests: list[Any] = [piece.inputs for piece in pieces]
+        context = []
+        if pieces[0].context:
+            context = [dict(row) for piece in pieces for row in piece.context or ()]
+        if self.options.allowed_rows and (filler := rows - sum(piece.rows for piece in pieces)):
+            # Copies of a real row are valid input for any model.
+            model = min(pieces, key=lambda piece: piece.size)
+            shaped = model.inputs.items()
+            requests.append({k: repeat_row(v[:1], (filler, *v.shape[1:])) for k, v in shaped})
+            context += [dict(row) for row in (model.context or [])[:1] * filler]
+        # The planner has kept the call within max_bytes, lengths and offsets aside.
+        batch = self.device.collate(group.layout, requests, 2**62)
+        if group.parameters:
+            batch.parameters = group.parameter_values()
+        batch.context = context
+        return batch
+
+    def _predict(self, batch: Batch) -> Any:
+        if not self.signature.batched:
+            context = batch.context
+            batch = with_parameters({k: v[0, ...] for k, v in batch.items()}, batch.parameters)
+            batch.context = context
+        results = self._hooks.predict(batch)
+        return self._hooks.postprocess(results, batch) if self._hooks.postprocess else results
+
+
+def apply_plan(plan: Plan, pieces: list[Piece]) -> list[list[Piece]]:
+    """The plan's calls, with their pieces and among themselves in the order of `pieces`."""
+    calls = sorted(sorted(call) for call in plan)
+    return [[pieces[index].cut(first, end) for index, first, end in call] for call in calls]

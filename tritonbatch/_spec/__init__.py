@@ -1,0 +1,1 @@
+"""Declarations and config: names, dtypes, dims and options. It knows no tensors."""

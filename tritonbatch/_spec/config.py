@@ -1,0 +1,119 @@
+"""The parts of a Triton model config that batching depends on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .dtypes import DType, dtype_of
+
+# The request parameter that repeats Triton's `priority`, which a model cannot see.
+LEVEL_PARAMETER = "priority_level"
+
+
+@dataclass(frozen=True)
+class TensorConfig:
+    name: str
+    dtype: DType
+    dims: tuple[int, ...]  # as the model sees them: after `reshape`, without the rows
+    wire_dims: tuple[int, ...]  # as the client sees them
+    optional: bool = False
+    ragged: bool = False
+
+    @classmethod
+    def read(cls, entry: Mapping[str, Any]) -> "TensorConfig":
+        wire_dims = tuple(map(int, entry.get("dims", ())))
+        reshape = entry.get("reshape")
+        return cls(
+            entry["name"],
+            dtype_of(entry["data_type"]),
+            wire_dims if reshape is None else tuple(map(int, reshape.get("shape", ()))),
+            wire_dims,
+            bool(entry.get("optional")),
+            bool(entry.get("allow_ragged_batch")),
+        )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """With no inputs and outputs, it stands for a server that has no config for tensors."""
+
+    name: str = "model"
+    max_batch_size: int = 0
+    inputs: Mapping[str, TensorConfig] = field(default_factory=dict)
+    outputs: Mapping[str, TensorConfig] = field(default_factory=dict)
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    dynamic_batching: bool = False
+    sequence_batching: bool = False
+    ensemble: bool = False
+    decoupled: bool = False
+    levels: int = 0
+    default_level: int = 0
+    timeouts: Mapping[int, float] = field(default_factory=dict)  # seconds; 0 is every other level
+    random_warmup: frozenset[str] = frozenset()
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any]) -> "ModelConfig":
+        """Reads the JSON form, whether 64-bit integers are spelt as numbers or as strings."""
+        batching = config.get("dynamic_batching") or {}
+        policies = {0: batching.get("default_queue_policy", {})}
+        policies.update({int(k): v for k, v in batching.get("priority_queue_policy", {}).items()})
+        return cls(
+            name=config.get("name", "model"),
+            max_batch_size=int(config.get("max_batch_size", 0)),
+            inputs={each["name"]: TensorConfig.read(each) for each in config.get("input", ())},
+            outputs={each["name"]: TensorConfig.read(each) for each in config.get("output", ())},
+            parameters={
+                key: value.get("string_value", "")
+                for key, value in config.get("parameters", {}).items()
+            },
+            dynamic_batching="dynamic_batching" in config,
+            sequence_batching="sequence_batching" in config,
+            ensemble="ensemble_scheduling" in config,
+            decoupled=bool(config.get("model_transaction_policy", {}).get("decoupled")),
+            levels=int(batching.get("priority_levels", 0)),
+            default_level=int(batching.get("default_priority_level", 0)),
+            timeouts={
+                level: int(policy.get("default_timeout_microseconds", 0)) / 1e6
+                if policy.get("timeout_action", "REJECT") == "REJECT"
+                else 0.0
+                for level, policy in policies.items()
+            },
+            random_warmup=frozenset(
+                name
+                for sample in config.get("model_warmup", ())
+                for name, given in sample.get("inputs", {}).items()
+                if given.get("random_data")
+            ),
+        )
+
+    def batching_advice(self) -> list[tuple[str, str]]:
+        """`(key or input at fault, advice)` for each setting that defeats batching."""
+        if self.max_batch_size == 0:
+            return []
+        advice = [
+            (
+                name,
+                f"input '{name}' has a variable axis but is not ragged, so Triton batches equal "
+                "shapes only. Add to that input: allow_ragged_batch: true",
+            )
+            for name, tensor in self.inputs.items()
+            if -1 in tensor.wire_dims and not tensor.ragged
+        ]
+        if not self.dynamic_batching:
+            text = "Triton will hand over one request at a time. Add the line: dynamic_batching { }"
+            advice.insert(0, ("max_batch_size", text))
+        return advice
+
+
+def matches(shape: tuple[int, ...], dims: tuple[int, ...]) -> bool:
+    return len(shape) == len(dims) and all(
+        wanted in (-1, size) for size, wanted in zip(shape, dims, strict=True)
+    )
+
+
+def reshaped(
+    shape: tuple[int, ...], row_axes: int, before: tuple[int, ...], after: tuple[int, ...]
+) -> tuple[int, ...]:
+    """A shape that has the dims `before`, relabelled as Triton's `reshape` does it."""
+    variable = (size for size, dim in zip(shape[row_axes:], before, strict=True) if dim < 0)
+    return (*shape[:row_axes], *(dim if dim >= 0 else next(variable) for dim in after))

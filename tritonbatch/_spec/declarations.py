@@ -1,0 +1,113 @@
+"""What a model's author declares about each tensor."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from .._errors import ConfigError
+from .dtypes import dtype_of, is_count
+
+
+class Decoded(NamedTuple):
+    """A decoder's value, with a note that goes into the row's context under the input's name."""
+
+    value: Any
+    note: dict[str, Any]
+
+
+def _check_common(declared: "Input | Output", names: Sequence[str]) -> None:
+    kind = type(declared).__name__
+    if declared.side not in ("left", "right"):
+        raise ConfigError(f'{kind}: side is {declared.side!r}, expected "left" or "right"')
+    for name in names:
+        value = getattr(declared, name)
+        if value is not None and not (isinstance(value, str) and value):
+            raise ConfigError(f'{kind}: {name} is {value!r}, expected a name, as in {name}="x"')
+    if declared.dims is not None:
+        if not isinstance(declared.dims, Sequence) or not all(
+            is_count(size) or size == -1 for size in declared.dims
+        ):
+            raise ConfigError(f"{kind}: dims is {declared.dims!r}, expected sizes such as (-1, 80)")
+        object.__setattr__(declared, "dims", tuple(declared.dims))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Input:
+    """How one input is checked and padded.
+
+    Attributes:
+        pad: The fill value. For BYTES the default means the empty string.
+        side: Where the padding goes.
+        mask: Name of an added bool tensor, rows by variable axes, true on real data.
+        lengths: Name of an added int64 tensor: `[rows]`, or `[rows, k]` for k variable axes.
+        bounds: The least and the greatest value that a request may send.
+        default: The value of an optional input that was left out.
+        packed: Lay rows end to end, and add int32 `[rows + 1]` offsets under this name.
+        decode: Turns a list of BYTES elements into a list of values; see `tb.decode`.
+        dims: Sizes after the rows, -1 where variable, for a tensor that no config describes.
+        dtype: The type of such a tensor, spelt as by Triton, NumPy or torch.
+    """
+
+    pad: Any = 0
+    side: Literal["left", "right"] = "right"
+    mask: str | None = None
+    lengths: str | None = None
+    bounds: tuple[float, float] | None = None
+    default: Any = None
+    packed: str | None = None
+    decode: Callable[[list[bytes]], Sequence[Any]] | None = None
+    dims: Sequence[int] | None = None
+    dtype: Any = None
+    _key: str = field(init=False, repr=False)  # equal for declarations that collate alike
+
+    def __post_init__(self) -> None:
+        _check_common(self, ("mask", "lengths", "packed"))
+        if self.bounds is not None and not (
+            isinstance(self.bounds, Sequence)
+            and len(self.bounds) == 2
+            and all(isinstance(bound, numbers.Real) for bound in self.bounds)
+            and self.bounds[0] <= self.bounds[1]
+        ):
+            raise ConfigError(f"Input: bounds is {self.bounds!r}, expected (least, greatest)")
+        if self.packed and (self.mask or self.side == "left"):
+            raise ConfigError("Input: a packed input has no padding; remove mask= and side=")
+        if self.decode is not None and not callable(self.decode):
+            raise ConfigError(f"Input: decode is {self.decode!r}, expected tb.decode.text(), say")
+        if self.dtype is not None:
+            try:
+                dtype_of(self.dtype)
+            except TypeError as error:
+                raise ConfigError(f"Input {error}") from None
+        key = (self.pad, self.side, self.mask, self.lengths, self.bounds, self.packed, self.dims)
+        object.__setattr__(self, "_key", repr((key, self.dtype)))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Output:
+    """How one output is divided among the requests. With no argument: by rows, nothing trimmed.
+
+    Attributes:
+        like: Cut the variable axes back to those of this input, on its side.
+        lengths: Cut each row to the lengths that `predict` returns under this key.
+        counts: Divide a flat list by the per-row counts that `predict` returns under this key.
+        pad: Fills the shorter rows of a request whose rows differ in length.
+        side: Where the padding lies in an output cut by `lengths`.
+        dims: Sizes after the rows, -1 where variable, for a tensor that no config describes.
+    """
+
+    like: str | None = None
+    lengths: str | None = None
+    counts: str | None = None
+    pad: Any = 0
+    side: Literal["left", "right"] = "right"
+    dims: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        ways = ("like", "lengths", "counts")
+        _check_common(self, ways)
+        given = [way for way in ways if getattr(self, way)]
+        if len(given) > 1:
+            raise ConfigError(f"Output: got {' and '.join(given)}, expected one of them")
+        if self.side == "left" and not self.lengths:
+            raise ConfigError("Output: side= goes with lengths=; like= takes its input's side")

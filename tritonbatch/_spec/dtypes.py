@@ -1,0 +1,108 @@
+"""Triton's data types."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str  # as on the wire: FP32, BYTES
+    storage: np.dtype[Any]  # NumPy has no BF16, so 16-bit integers hold its bits
+    kind: str  # NumPy's letter, or "E" for BF16
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in "fE"
+
+    @property
+    def range(self) -> tuple[Any, Any]:
+        """The least and the greatest finite value."""
+        if self.is_float:
+            most = 3.3895313892515355e38 if self is BF16 else float(np.finfo(self.storage).max)
+            return -most, most
+        if self.kind == "b":
+            return 0, 1
+        return int(np.iinfo(self.storage).min), int(np.iinfo(self.storage).max)
+
+    def holds(self, value: object) -> bool:
+        """Whether a scalar fits, allowing floats their rounding."""
+        if self is BYTES:
+            return isinstance(value, bytes | str)
+        number = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(number, int | float):
+            return False
+        if isinstance(number, float) and not math.isfinite(number):
+            return self.is_float
+        low, high = self.range
+        return bool(low <= number <= high) and (self.is_float or number == int(number))
+
+    def store(self, values: Any) -> NDArray[Any]:
+        """Values that fit, as an array of the storage type."""
+        if self is BYTES:
+            return to_bytes(np.asarray(values, dtype=object))
+        if self is not BF16:
+            return np.asarray(values, dtype=self.storage)
+        wide = np.asarray(values, dtype=np.float32)
+        bits = wide.view(np.uint32).astype(np.int64)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
+        return np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.int16)
+
+
+def to_bytes(items: NDArray[Any]) -> NDArray[Any]:
+    """An object array of exact `bytes`; text becomes UTF-8. Anything else raises TypeError."""
+    result = np.empty(items.size, dtype=object)
+    for index, item in enumerate(items.ravel().tolist()):
+        if isinstance(item, str):
+            item = item.encode()
+        elif not isinstance(item, bytes | bytearray):
+            raise TypeError(f"holds a value of type {type(item).__name__}, expected bytes or str")
+        result[index] = item if type(item) is bytes else bytes(memoryview(item))
+    return result.reshape(items.shape)
+
+
+BYTES = DType("BYTES", np.dtype(object), "O")
+BF16 = DType("BF16", np.dtype(np.int16), "E")
+_PLAIN = {
+    "BOOL": "bool",
+    **{f"INT{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+}
+DTYPES = {
+    name: DType(name, np.dtype(spelt), np.dtype(spelt).kind) for name, spelt in _PLAIN.items()
+}
+DTYPES.update(BYTES=BYTES, BF16=BF16)
+BOOL, INT32, INT64, FP32 = (DTYPES[name] for name in ("BOOL", "INT32", "INT64", "FP32"))
+
+_SPELLINGS = {
+    **DTYPES,
+    **{f"TYPE_{name}": dtype for name, dtype in DTYPES.items()},
+    **{spelt: DTYPES[name] for name, spelt in _PLAIN.items()},
+    "TYPE_STRING": BYTES,
+    "object": BYTES,
+    "bytes": BYTES,
+    "bfloat16": BF16,
+}
+_KNOWN: dict[object, DType] = {}
+
+
+def dtype_of(spelling: Any) -> DType:
+    """The type that a Triton name, a NumPy type or a torch dtype stands for."""
+    if spelling not in _KNOWN:
+        name = np.dtype(spelling).name if isinstance(spelling, type) else str(spelling)
+        found = _SPELLINGS.get(name.removeprefix("torch."))
+        if found is None:
+            raise TypeError(f"has type {name}, expected one of {', '.join(DTYPES)}")
+        _KNOWN[spelling] = found
+    return _KNOWN[spelling]
+
+
+def is_count(value: object, least: int = 1) -> bool:
+    return (
+        isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+    )

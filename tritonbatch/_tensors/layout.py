@@ -1,0 +1,90 @@
+"""A set of inputs, compiled once for the kernel, and collated with it on the host."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import _kernel
+from .._spec.dtypes import BF16, BYTES, DType
+from .._spec.fields import InputField, find_ties
+from .arrays import Array, from_storage
+from .batch import Batch
+
+Request = Mapping[str, Any]
+
+
+class Layout:
+    """
+    Attributes:
+        tensors: Name and type of everything in a batch, in the order that the kernel returns it.
+        geometry: What the planner needs to know of each input.
+        checking: The kernel's form of the fields.
+        trusting: The same without bounds, for requests that have passed `inspect`.
+    """
+
+    def __init__(self, fields: Sequence[InputField]) -> None:
+        self.fields = tuple(fields)
+        self.index = {field.name: index for index, field in enumerate(fields)}
+        self.tensors: list[tuple[str, DType]] = []
+        self.checking, self.trusting = _kernel.Fields(), _kernel.Fields()
+        for field, tie in zip(fields, find_ties(fields), strict=True):
+            self.tensors += [(field.name, field.dtype), *(each[1:] for each in field.companions)]
+            declared = field.declared
+            for native, bounds in ((self.checking, field.bounds), (self.trusting, None)):
+                native.add(
+                    field.name,
+                    field.dtype.kind,
+                    field.dims,
+                    field.pad,
+                    left=declared.side == "left",
+                    mask=bool(declared.mask),
+                    lengths=bool(declared.lengths),
+                    packed=bool(declared.packed),
+                    allowed=field.allowed,
+                    bounds=bounds,
+                    tie=tie,
+                )
+        self.geometry = tuple(map(_extent, fields))
+        self._names = [name for name, _ in self.tensors]
+        self._plain = not any(field.dtype in (BF16, BYTES) for field in fields)
+
+    def collate(self, requests: list[Request], max_bytes: int, check: bool = False) -> Batch:
+        native = self.checking if check else self.trusting
+        arrays, shapes = native.collate(requests, max_bytes)
+        if self._plain:
+            tensors: Any = map(torch.from_numpy, arrays)
+        else:
+            tensors = [
+                array if dtype is BYTES else torch.as_tensor(from_storage(array, dtype))
+                for array, (_, dtype) in zip(arrays, self.tensors, strict=True)
+            ]
+        return self.batch(zip(self._names, tensors), shapes)  # noqa: B905 (strict= is slow)
+
+    def batch(self, tensors: Any, shapes: list[NDArray[Any]]) -> Batch:
+        batch = Batch(tensors)
+        batch._layout = self
+        batch._shapes = shapes
+        return batch
+
+
+def _extent(field: InputField) -> tuple[int, int, int, bool]:
+    fixed = math.prod(size for size in field.dims if size >= 0)
+    size = fixed * field.dtype.storage.itemsize + bool(field.declared.mask)
+    return fixed, len(field.axes), size, bool(field.declared.packed)
+
+
+def repeat_row(row: Array, shape: tuple[int, ...]) -> Array:
+    """A view of `row` at a larger shape. Nothing is copied until the kernel reads it."""
+    return row.expand(shape) if isinstance(row, torch.Tensor) else np.broadcast_to(row, shape)
+
+
+def default_for(field: InputField, rows: int, sizes: Sequence[int] = ()) -> Array:
+    """An omitted input's default. A scalar takes `sizes` on the variable axes."""
+    value = from_storage(np.asarray(field.default), field.dtype)
+    variable = iter(sizes)
+    dims = value.shape or [size if size >= 0 else next(variable) for size in field.dims]
+    return repeat_row(value, (rows, *dims))

@@ -1,0 +1,259 @@
+"""Checks one output of a call and divides it among the requests."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import _kernel
+from .._errors import ConfigError, OutputError
+from .._spec.config import matches, reshaped
+from .._spec.declarations import Input, Output
+from .._spec.dtypes import DType, dtype_of
+from .._spec.fields import InputField, OutputField, variable_axes
+from . import torch_ops
+from .arrays import Array, UnevenError, as_array, cast, dense_copy, to_torch
+from .batch import Batch
+from .layout import Layout
+
+
+class _Cut(NamedTuple):
+    shapes: NDArray[Any]  # of each request's part, or of each row's
+    left: bool = False
+    flat: bool = False
+    by_row: bool = False
+
+
+def check_mapping(results: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    if not isinstance(results, Mapping):
+        expected = f"a dict with the keys {list(names)}" if names else "a dict of tensors"
+        raise OutputError(f"the model returned a {type(results).__name__}, expected {expected}")
+    for name in names:
+        if name not in results:
+            returned = [key for key in results if isinstance(key, str)]
+            raise OutputError(f"output '{name}' is missing; the model returned the keys {returned}")
+    return results
+
+
+def open_outputs(results: Mapping[str, Any], declared: Mapping[str, Output]) -> list[OutputField]:
+    """Where no config lists the outputs: all that was returned, but for lengths used to cut."""
+    cutting = {each.lengths or each.counts for each in declared.values()} - {None}
+    check_mapping(results, [str(key) for key in cutting])
+    return [
+        OutputField(name, each, dims=None if each.dims is None else tuple(each.dims))
+        for name in results
+        if name in declared or name not in cutting
+        for each in [declared.get(name) or Output()]
+    ]
+
+
+def split_output(
+    field: OutputField,
+    results: Mapping[str, Any],
+    batch: Batch,
+    wanted: Sequence[bool] | None = None,
+    borrow: bool = False,
+) -> list[Any]:
+    """One part for each request of `batch`: dense, of the configured type and trimmed.
+
+    A part is None if it is not `wanted`, and an OutputError if its own values are at fault. With
+    `borrow`, parts may share the memory of the model's output.
+    """
+    rows = batch._shapes[0][:, 0]
+    declared = field.declared
+    try:
+        try:
+            array = as_array(results[field.name], field.dtype)
+        except UnevenError:
+            if declared.like or declared.lengths or declared.counts:
+                raise
+            parts = _listed_rows(field, results[field.name], int(rows.sum()))
+            return _regroup(field, parts, rows, wanted, left=False)
+        if declared.like:
+            array, cut = _cut_like(field, array, batch)
+        elif declared.lengths or declared.counts:
+            array, cut = _cut_by_lengths(field, array, results, int(rows.sum()))
+        else:
+            array = conform(field, array, sum(rows.tolist()))
+            cut = _Cut(_whole_shapes(rows, array.shape[1:]))
+        return _divide(field, array, cut, rows, wanted, borrow)
+    except TypeError as error:
+        raise OutputError(f"output '{field.name}' {error}") from None
+    except ConfigError as error:
+        raise OutputError(str(error)) from None
+
+
+def conform(field: OutputField, array: Array, rows: int, flat: bool = False) -> Array:
+    """The array, if its shape is that of the config. A flat array has no axis for the lengths."""
+    shape = tuple(array.shape)
+    dims = (-1,) * max(len(shape) - 1, 0) if field.dims is None else field.dims[flat:]
+    if shape[:1] == (rows,):
+        if shape[1:] == dims or matches(shape[1:], dims):
+            return array
+        if len(shape) == 1 and set(dims) == {1}:
+            return array.reshape(rows, *dims)
+        if not flat and field.wire_dims is not None and matches(shape[1:], field.wire_dims):
+            return array.reshape(reshaped(shape, 1, field.wire_dims, dims))
+    raise OutputError(f"output '{field.name}' has shape {list(shape)}, expected {[rows, *dims]}")
+
+
+def _whole_shapes(rows: NDArray[Any], dims: Sequence[int]) -> NDArray[Any]:
+    shapes = np.empty((len(rows), 1 + len(dims)), np.int64)
+    shapes[:] = (0, *dims)
+    shapes[:, 0] = rows
+    return shapes
+
+
+def _cut_like(field: OutputField, array: Array, batch: Batch) -> tuple[Array, _Cut]:
+    index = batch._layout.index.get(field.declared.like or "")
+    if index is None:
+        raise TypeError(
+            f"has like='{field.declared.like}', expected one of {list(batch._layout.index)}"
+        )
+    source, sent = batch._layout.fields[index], batch._shapes[index]
+    pairs = field.axes_like(source)
+    if source.declared.packed:
+        array = conform(field, array, int(sent[:, 0] @ sent[:, 1]), flat=True)
+        shapes = _whole_shapes(sent[:, 0], (0, *array.shape[1:]))
+        shapes[:, 1] = sent[:, 1]
+        return array, _Cut(shapes, flat=True)
+    array = conform(field, array, int(sent[:, 0].sum()))
+    shapes = _whole_shapes(sent[:, 0], array.shape[1:])
+    for mine, theirs in pairs:
+        padded = torch_ops.padded_size(int(sent[:, theirs].max()), source.allowed)
+        if mine >= array.ndim or array.shape[mine] != padded:
+            raise TypeError(
+                f"has shape {list(array.shape)}, expected {padded} on axis {mine} like input "
+                f"'{source.name}'. For another length, use tb.Output(lengths=...)"
+            )
+        shapes[:, mine] = sent[:, theirs]
+    return array, _Cut(shapes, left=source.declared.side == "left")
+
+
+def _cut_by_lengths(
+    field: OutputField, array: Array, results: Mapping[str, Any], rows: int
+) -> tuple[Array, _Cut]:
+    key = field.declared.lengths or field.declared.counts or ""
+    try:
+        given = as_array(results[key])
+        lengths = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
+    except TypeError as error:
+        raise TypeError(f"is cut by '{key}', which {error}") from None
+    if field.dims is not None:
+        axes = variable_axes(field.dims)
+    else:
+        axes = tuple(range(1, 1 + (lengths.shape[1] if lengths.ndim == 2 else 1)))
+    if lengths.dtype.kind not in "iu" or lengths.shape not in ((rows,), (rows, len(axes))):
+        expected = [rows, len(axes)] if len(axes) > 1 else [rows]
+        raise TypeError(
+            f"is cut by '{key}', which is {dtype_of(lengths.dtype).name} {list(lengths.shape)}, "
+            f"expected integers of shape {expected}"
+        )
+    lengths = lengths.astype(np.int64).reshape(rows, -1)
+    flat = bool(field.declared.counts)
+    if flat and lengths.min() < 0:
+        raise TypeError(f"is cut by '{key}', which holds a negative count")
+    array = conform(field, array, int(lengths.sum()) if flat else rows, flat)
+    if array.ndim + flat <= axes[-1]:
+        raise TypeError(f"has shape {list(array.shape)}, with too few axes to cut by '{key}'")
+    shapes = _whole_shapes(np.ones(rows), (0,) * flat + tuple(array.shape[1:]))
+    shapes[:, axes] = lengths
+    return array, _Cut(shapes, field.declared.side == "left", flat, by_row=True)
+
+
+def _divide(
+    field: OutputField,
+    array: Array,
+    cut: _Cut,
+    rows: NDArray[Any],
+    wanted: Sequence[bool] | None,
+    borrow: bool,
+) -> list[Any]:
+    cast_parts = False
+    if field.dtype is not None:
+        try:
+            array = cast(array, field.dtype)
+        except ValueError:
+            cast_parts = True  # the misfit may be one request's, or lie in the padding
+    shapes, picked, faulty = cut.shapes, wanted, []
+    if cut.by_row:
+        picked = wanted and np.repeat(wanted, rows).tolist()
+        if not cut.flat:
+            outside = ((shapes < 0) | (shapes > (1, *array.shape[1:]))).any(axis=1)
+            faulty = np.flatnonzero(outside).tolist()
+            shapes[faulty, 1:] = 0
+    if isinstance(array, np.ndarray):
+        parts = _kernel.split(array, shapes, cut.left, cut.flat, picked, borrow)
+    else:
+        parts = torch_ops.cut(array, shapes.tolist(), cut.left, cut.flat, picked)
+    if cast_parts:
+        parts = [None if part is None else _cast_part(field, part) for part in parts]
+    for row in faulty:
+        parts[row] = OutputError(
+            f"output '{field.name}' is cut by '{field.declared.lengths}', which holds a length "
+            "that is negative or beyond the end of the output"
+        )
+    return _regroup(field, parts, rows, wanted, cut.left) if cut.by_row else parts
+
+
+def _cast_part(field: OutputField, part: Array) -> Array | OutputError:
+    try:
+        return part if field.dtype is None else cast(part, field.dtype)
+    except ValueError as error:
+        return OutputError(f"output '{field.name}' {error}")
+
+
+def _listed_rows(field: OutputField, listed: Sequence[Any], rows: int) -> list[Any]:
+    """The rows of an output that came as a list of rows, each at its own length."""
+    if len(listed) != rows:
+        raise TypeError(f"is a list of {len(listed)} rows, expected {rows}")
+    copies = (dense_copy(as_array(row, field.dtype)[None]) for row in listed)
+    return [_cast_part(field, conform(field, row, 1)) for row in copies]
+
+
+def _regroup(
+    field: OutputField,
+    parts: list[Any],
+    rows: NDArray[Any],
+    wanted: Sequence[bool] | None,
+    left: bool,
+) -> list[Any]:
+    """Turns one part for each row into one part for each request."""
+    grouped: list[Any] = []
+    end = 0
+    for index, count in enumerate(rows.tolist()):
+        mine = parts[end : end + count]
+        end += count
+        if wanted is not None and not wanted[index]:
+            grouped.append(None)
+        elif count == 0:
+            dims = [max(size, 0) for size in field.dims or (0,)]
+            grouped.append(_cast_part(field, np.empty((0, *dims))))
+        else:
+            error = next((part for part in mine if isinstance(part, OutputError)), None)
+            grouped.append(error or join(field, mine, left))
+    return grouped
+
+
+def join(field: OutputField, parts: list[Array], left: bool) -> Array:
+    """Stacks the parts of one request's output, padding the shorter ones."""
+    if len(parts) == 1:
+        return parts[0]
+    model = next((part for part in parts if 0 not in part.shape), parts[0])
+    dtype = dtype_of(model.dtype)
+    parts = [cast(part, dtype) if 0 in part.shape else part for part in parts]
+    if any(part.ndim != model.ndim or part.dtype != model.dtype for part in parts):
+        raise OutputError(f"output '{field.name}' changes its type or rank from row to row")
+    layout = _joining(field.name, dtype, model.ndim, left, field.declared.pad)
+    if isinstance(model, torch.Tensor):
+        return torch_ops.pad([to_torch(part) for part in parts], layout.fields[0], model.device)
+    return layout.trusting.collate([{field.name: part} for part in parts], 2**63 - 1)[0][0]
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _joining(name: str, dtype: DType, rank: int, left: bool, pad: Any) -> Layout:
+    declared = Input(pad=pad, side="left" if left else "right")
+    return Layout([InputField(name, dtype, (-1,) * (rank - 1), declared)])

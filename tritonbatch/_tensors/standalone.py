@@ -1,0 +1,188 @@
+"""`tb.collate` and `tb.split`: batching with no server and no config."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .. import _kernel
+from .._errors import ConfigError, OutputError
+from .._spec.declarations import Input, Output
+from .._spec.dtypes import BYTES, DTYPES, dtype_of
+from .._spec.fields import InputField, OutputField
+from .._spec.options import MAX_BYTES
+from .._spec.signature import check_declarations
+from .arrays import as_array, cast, to_torch
+from .batch import Batch
+from .checks import outside_bounds
+from .device import Device, check_device, open_device
+from .layout import Layout, default_for
+from .split import check_mapping, open_outputs, split_output
+
+_LAYOUTS: dict[Any, Layout] = {}
+_DEVICE_LOCK = threading.Lock()  # staging buffers are shared by all callers
+_kernel.set_threads(torch.get_num_threads())
+
+
+def collate(
+    requests: Iterable[Mapping[str, Any]],
+    inputs: Mapping[str, Input] | None = None,
+    device: str | torch.device = "cpu",
+    *,
+    max_bytes: int = MAX_BYTES,
+) -> Batch:
+    """Pads and stacks requests, each a mapping from name to an array or tensor with rows first.
+
+    The variable axes are those that `Input(dims=...)` names. Without it they are the axes on which
+    the requests differ, or else the first after the rows.
+
+    >>> batch = collate([{"x": [[7, 8]]}, {"x": [[1, 2, 3]]}], {"x": Input(mask="m")})
+    >>> batch["x"].tolist(), batch["m"].tolist()
+    ([[7, 8, 0], [1, 2, 3]], [[True, True, False], [True, True, True]])
+
+    Raises ValueError for a bad request, or for a result larger than `max_bytes`.
+    """
+    listed = requests if type(requests) is list else list(requests)
+    if device == "cpu":
+        try:
+            return _layout(listed, inputs).collate(listed, max_bytes, check=True)
+        except (TypeError, ValueError, LookupError, AttributeError, BufferError):
+            pass  # the general path converts what it can, and explains the rest
+    target = _device(check_device(device))
+    listed = _normalise(listed, check_declarations(inputs, Input), target.torch)
+    layout = _layout(listed, inputs)
+    for index, problem in enumerate(
+        outside_bounds(layout, listed, layout.checking.inspect(listed))
+    ):
+        if isinstance(problem, str):
+            raise ValueError(f"request {index}: {problem}")
+    with _DEVICE_LOCK:
+        return target.collate(layout, listed, max_bytes)
+
+
+def split(
+    batch: Batch,
+    results: Mapping[str, Any] | None = None,
+    outputs: Mapping[str, Output] | None = None,
+    *,
+    device: str | torch.device | None = None,
+) -> list[dict[str, Any]]:
+    """Undoes `collate`: one dict of tensors for each request.
+
+    With `results`, it divides those instead of the batch itself, each as `outputs` declares. The
+    parts stay where the tensors are; `device="cpu"` brings each tensor over in one copy first.
+
+    >>> batch = collate([{"x": [[7, 8]]}, {"x": [[1, 2, 3]]}])
+    >>> parts = split(batch, {"y": batch["x"] * 2}, {"y": Output(like="x")})
+    >>> [part["y"].tolist() for part in parts]
+    [[[14, 16]], [[2, 4, 6]]]
+    """
+    if not isinstance(batch, Batch):
+        raise TypeError(f"got a {type(batch).__name__} first, expected the batch from tb.collate")
+    declared = check_declarations(outputs, Output)
+    if results is None:
+        results = batch
+        fields = [
+            OutputField(f.name, Output(like=f.name if f.axes else None), dims=f.dims)
+            for f in batch._layout.fields
+        ]
+    else:
+        fields = open_outputs(check_mapping(results, list(declared)), declared)
+    if device is not None:
+        results = {
+            name: value.to(device) if isinstance(value, torch.Tensor) else value
+            for name, value in results.items()
+        }
+    answers: list[dict[str, Any]] = [{} for _ in batch._shapes[0]]
+    for field in fields:
+        for answer, part in zip(answers, split_output(field, results, batch), strict=True):
+            if isinstance(part, OutputError):
+                raise part
+            answer[field.name] = to_torch(part)
+    return answers
+
+
+@functools.cache
+def _device(device: torch.device) -> Device:
+    return open_device(device, warnings.warn)
+
+
+def _layout(requests: list[Any], inputs: Mapping[str, Input] | None) -> Layout:
+    found = _kernel.survey(requests)
+    inputs = inputs or {}
+    key = (found, *[(name, declared._key) for name, declared in inputs.items()])
+    layout = _LAYOUTS.get(key)
+    if layout is None:
+        if not found or inputs.keys() - requests[0].keys():
+            raise ValueError(
+                f"the requests hold {list(requests[0])}, expected {list(inputs) or 'a tensor'}"
+            )
+        fields = []
+        for name, dtype, dims in found:
+            declared = inputs.get(name, Input())
+            if declared.decode:
+                raise ConfigError(f"input '{name}' has decode=, which works in a model only")
+            fields.append(
+                InputField(
+                    name,
+                    DTYPES[dtype] if declared.dtype is None else dtype_of(declared.dtype),
+                    dims if declared.dims is None else tuple(declared.dims),
+                    declared,
+                )
+            )
+        if len(_LAYOUTS) >= 256:
+            _LAYOUTS.clear()
+        layout = _LAYOUTS[key] = Layout(fields)
+    return layout
+
+
+def _normalise(requests: list[Any], inputs: dict[str, Input], device: torch.device) -> list[Any]:
+    """The requests with every value an array that the kernel reads, and defaults filled in."""
+    if not requests:
+        raise ValueError("got no requests, expected at least one")
+    converted = []
+    for index, request in enumerate(requests):
+        if not isinstance(request, Mapping) or not request:
+            raise TypeError(
+                f"request {index} is {type(request).__name__}, expected a dict of arrays"
+            )
+        arrays = {}
+        for name, value in request.items():
+            try:
+                arrays[name] = _convert(value, inputs.get(name), device)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"request {index}: input '{name}' {error}") from None
+        converted.append(arrays)
+    examples = {name: array for arrays in converted for name, array in arrays.items()}
+    for name in {**examples, **inputs}:
+        for index, arrays in enumerate(converted):
+            if name in arrays:
+                continue
+            if name not in inputs or inputs[name].default is None:
+                raise ValueError(f"request {index}: input '{name}' is missing")
+            rows = len(next(iter(arrays.values())))
+            arrays[name] = _default(name, inputs[name], examples.get(name), rows)
+    return converted
+
+
+def _convert(value: Any, declared: Input | None, device: torch.device) -> Any:
+    dtype = None if declared is None or declared.dtype is None else dtype_of(declared.dtype)
+    if isinstance(value, torch.Tensor) and not value.is_cpu and value.device != device:
+        value = value.to(device)
+    array = as_array(value, dtype)
+    if array.ndim == 0:
+        raise ValueError("has shape [], expected rows first")
+    return array if dtype is None or dtype is BYTES else cast(array, dtype)
+
+
+def _default(name: str, declared: Input, example: Any, rows: int) -> Any:
+    row = as_array([declared.default])
+    like = row if example is None else example
+    dims = tuple(row.shape[1:] or declared.dims or like.shape[1:])
+    if -1 in dims:
+        raise ConfigError(f"input '{name}' has a variable axis, so its default must be a whole row")
+    dtype = dtype_of(like.dtype if declared.dtype is None else declared.dtype)
+    return default_for(InputField(name, dtype, dims, Input(default=declared.default)), rows)

@@ -1,0 +1,1 @@
+"""Hosts: each adapts one server's requests and responses to the runner."""

@@ -1,0 +1,1 @@
+"""The host for Triton's Python backend."""

@@ -1,0 +1,86 @@
+"""`tb.Model`: the base class for a `model.py`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..._errors import ConfigError
+from ..._run.hooks import Hooks
+from ..._spec.declarations import Input, Output
+from ..._spec.options import Options
+from ..._tensors.batch import Batch
+from .batcher import Batcher, instance_device
+
+
+class Model:
+    """Subclass it as `TritonPythonModel`, and write `predict`.
+
+    Attributes:
+        inputs: `tb.Input` by name. An input that is not listed gets the defaults.
+        outputs: `tb.Output` by name, likewise.
+        options: `tb.Options`.
+        device: The instance group's device. Batches arrive on it.
+        directory: The folder of this version of the model, which holds `model.py`.
+        args: What Triton passed to `initialize`.
+
+    `load` may still set `inputs`, `outputs`, `options` and `device`.
+    """
+
+    inputs: Mapping[str, Input] = {}
+    outputs: Mapping[str, Output] = {}
+    options: Options = Options()
+    device: torch.device
+    directory: Path
+    args: Mapping[str, str]
+
+    def load(self) -> None:
+        """Called once for each instance. Put the weights on `self.device` here."""
+
+    def check(self, request: Batch) -> None:
+        """Optional. Sees one request's arrays and `parameters`, and may raise `tb.RequestError`."""
+
+    def preprocess(self, rows: Batch) -> Mapping[str, Any]:
+        """Optional. Maps lists of rows from many requests to the rows that are to be padded."""
+        return rows
+
+    def predict(self, batch: Batch) -> Any:
+        """Returns a mapping from output name to a tensor, an array or a list, rows first."""
+        raise NotImplementedError
+
+    def postprocess(self, outputs: Any, batch: Batch) -> Any:
+        """Optional. Maps what `predict` returned to the config's outputs, before they are cut."""
+        return outputs
+
+    def _hooks(self) -> Hooks:
+        def own(name: str) -> Any:
+            method = getattr(self, name)
+            return None if getattr(method, "__func__", None) is getattr(Model, name) else method
+
+        if own("predict") is None:
+            raise ConfigError("the model has no predict. Add: def predict(self, batch): ...")
+        return Hooks(
+            **{name: own(name) for name in ("check", "preprocess", "predict", "postprocess")}
+        )
+
+    # Triton calls the methods below.
+
+    def initialize(self, args: Mapping[str, str]) -> None:
+        self.args = args
+        self.device = instance_device(args)
+        self.directory = Path(args.get("model_repository", ""), args.get("model_version", ""))
+        self.load()
+        hooks: Any = self._hooks()
+        self._batcher = Batcher(
+            args, hooks, self.inputs, self.outputs, self.options, device=self.device
+        )
+
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        return self._batcher.execute(requests)
+
+    def is_ready(self) -> bool:
+        return self._batcher.is_ready()
+
+    def finalize(self) -> None:
+        self._batcher.close()
