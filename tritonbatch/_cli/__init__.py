@@ -1,0 +1,1 @@
+"""The `tritonbatch` command."""

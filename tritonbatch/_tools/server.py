@@ -1,0 +1,237 @@
+"""Finds a Triton server, starts it on loopback, and leaves nothing behind."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+_STOP_SECONDS = 20
+_STARTED = re.compile(r"Started (HTTPService|GRPCInferenceService|Metrics Service) at")
+_SERVICES = ("http", "grpc", "metrics")
+
+
+class ToolError(Exception):
+    """A problem that the user of a command can mend. It is shown without a traceback."""
+
+
+def embedded_root() -> Path | None:
+    """The package folder of NVIDIA's wheel, which holds a whole server."""
+    spec = importlib.util.find_spec("pytriton")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def embedded_libraries() -> list[Path]:
+    root = embedded_root()
+    return [root.parent / "nvidia_pytriton.libs"] if root else []
+
+
+def with_library_path(folders: Sequence[Path | str]) -> dict[str, str]:
+    paths = [*map(str, folders), os.environ.get("LD_LIBRARY_PATH", "")]
+    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
+    if found := shutil.which("tritonserver"):
+        command, environment = [found], dict(os.environ)
+    else:
+        root = embedded_root()
+        if root is None:
+            raise ToolError(
+                "there is no tritonserver on PATH. To use NVIDIA's embedded one, install "
+                "tritonbatch with its `server` extra, or run: pip install nvidia-pytriton==0.7.0"
+            )
+        home = root / "tritonserver"
+        version = "{}.{}".format(*sys.version_info)
+        stub = home / "python_backend_stubs" / version / "triton_python_backend_stub"
+        if not stub.exists():
+            raise ToolError(f"the embedded server does not support Python {version}")
+        backend = scratch / "backends" / "python"
+        backend.mkdir(parents=True)
+        for file in (stub, *(home / "backends" / "python").glob("*triton_python*")):
+            (backend / file.name).symlink_to(file)
+        command = [str(home / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
+        environment = with_library_path([sysconfig.get_config_var("LIBDIR"), *embedded_libraries()])
+    # A model's process takes its packages from the first python3 on PATH.
+    environment["PATH"] = os.pathsep.join(
+        [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
+    )
+    return command, environment
+
+
+class Server:
+    """A Triton process for the length of a `with` block, which is entered once it is ready.
+
+    Args:
+        repository: The model repository.
+        ports: For HTTP, gRPC and metrics. The default is any free ones.
+        flags: More flags for the server. They win over the defaults.
+        echo: Receives each line of the server's log.
+    """
+
+    def __init__(
+        self,
+        repository: Path,
+        ports: Sequence[int] | None = None,
+        flags: Sequence[str] = (),
+        echo: Callable[[str], object] | None = None,
+    ) -> None:
+        self.repository = repository.resolve()
+        self.ports = dict(zip(_SERVICES, ports or free_ports(3), strict=True))
+        self._flags = list(flags)
+        self._echo = echo
+        self._lines: list[str] = []
+        self._services = 0
+        self._news = threading.Event()
+
+    def url(self, service: str) -> str:
+        return f"{'grpc' if service == 'grpc' else 'http'}://{LOOPBACK}:{self.ports[service]}"
+
+    @property
+    def log(self) -> str:
+        return "".join(self._lines)
+
+    def _flag(self, name: str) -> str | None:
+        words = [word for flag in self._flags for word in flag.split("=", 1)]
+        return words[words.index(name) + 1] if name in words[:-1] else None
+
+    def _listeners(self) -> Iterator[tuple[str, str]]:
+        for service in _SERVICES:
+            if (self._flag(f"--allow-{service}") or "true").lower() in ("true", "1", "on"):
+                yield service, self._flag(f"--{service}-address") or LOOPBACK
+
+    def __enter__(self) -> "Server":
+        self._check()
+        with contextlib.ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tritonbatch_")))
+            command, environment = _command(scratch)
+            self.memory_prefix = f"{scratch.name}_"
+            command += [
+                f"--model-repository={self.repository}",
+                f"--backend-config=python,shm-region-prefix-name={self.memory_prefix}",
+                *(f"--{name}-address={address}" for name, address in self._listeners()),
+                *(f"--{name}-port={self.ports[name]}" for name, _ in self._listeners()),
+                *self._flags,
+            ]
+            # In a session of its own, Ctrl-C reaches it once, and one signal reaches all its parts.
+            self.process = subprocess.Popen(
+                [*_dies_with_parent(), *command],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+                start_new_session=True,
+            )
+            self._reader = threading.Thread(target=self._read, daemon=True)
+            self._reader.start()
+            stack.callback(self._stop)
+            while self._services < len(list(self._listeners())):
+                if self.process.poll() is not None:
+                    self._reader.join(2)
+                    raise ToolError(explain(self.log))
+                self._news.wait(0.1)
+                self._news.clear()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _check(self) -> None:
+        if not self.repository.is_dir():
+            raise ToolError(f"{self.repository} is not a folder")
+        if (self.repository / "config.pbtxt").exists():
+            parent = shlex.quote(str(self.repository.parent))
+            raise ToolError(
+                f"{self.repository} is one model. Serve the folder that holds it: {parent}"
+            )
+        for service, address in self._listeners():
+            try:
+                family = socket.AF_INET6 if ":" in address else socket.AF_INET
+                socket.create_server(
+                    (address.strip("[]"), self.ports[service]), family=family
+                ).close()
+            except (OSError, OverflowError) as error:
+                raise ToolError(
+                    f"cannot listen on {address}:{self.ports[service]} ({error}). "
+                    f"Choose another with --{service}-port"
+                ) from None
+
+    def _read(self) -> None:
+        with self.process.stdout or contextlib.nullcontext(()) as lines:
+            for line in lines:
+                self._lines.append(line)
+                if len(self._lines) > 40_000:
+                    del self._lines[:20_000]
+                if self._echo:
+                    with contextlib.suppress(OSError):  # the server must never block on its log
+                        self._echo(line)
+                if _STARTED.search(line):
+                    self._services += 1
+                    self._news.set()
+
+    def _stop(self) -> None:
+        try:
+            if self.process.poll() is None and self._services:
+                self.process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.process.wait(_STOP_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self._reader.join(2)
+            for left in Path("/dev/shm").glob(f"{self.memory_prefix}*"):  # by a crashed model
+                left.unlink(missing_ok=True)
+
+
+def _dies_with_parent() -> list[str]:
+    """A prefix that ends the server even if this process is killed outright."""
+    setpriv = shutil.which("setpriv")
+    main = threading.current_thread() is threading.main_thread()  # the signal follows the thread
+    return [setpriv, "--pdeathsig", "TERM"] if setpriv and main else []
+
+
+def explain(log: str) -> str:
+    """The few lines of a server's log that say why it did not start."""
+    log = log.replace("\\n", "\n").replace('\\"', '"')
+    reasons = []
+    for model, text in re.findall(
+        r"failed to load '([^']+)' version \d+: (.*?)\"?\n[IWE]\d{4} ", log, re.S
+    ):
+        message, _, frames = text.partition("\n\nAt:")
+        own = [
+            frame
+            for frame in re.findall(r"(\S+\.py)\((\d+)\)", frames)
+            if "-packages/" not in frame[0]
+        ]
+        own = [frame for frame in own if Path(__file__).parents[1] not in Path(frame[0]).parents]
+        where = " ({}, line {})".format(*own[0]) if own else ""
+        reasons.append(f"{model}: {message.removeprefix('Internal: ').strip()[:1000]}{where}")
+    reasons += re.findall(r"Error parsing text-format \S+ (.*)", log)
+    for model, text in re.findall(r"Poll failed for model directory '([^']+)': (.*?)\"?\n", log):
+        reasons.append(f"{model}: {text}")
+    if not reasons:
+        lines = [line.strip() for line in log.splitlines() if line.strip()]
+        flagged = [line for line in lines if re.match(r"E\d{4} |error|.*unrecognized option", line)]
+        reasons = [line for line in flagged if "CudaDriverHelper" not in line][-4:] or lines[-4:]
+    return "\n  ".join(["the server did not start:", *dict.fromkeys(reasons)])

@@ -1,0 +1,141 @@
+"""Turns what a caller has (arrays, lists, strings) into requests, and responses into a result."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.utils import triton_to_np_dtype
+
+from .._spec.config import ModelConfig, TensorConfig, matches
+from .._spec.dtypes import BF16, BYTES, DType, to_bytes
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def wire_dtype(dtype: DType) -> Any:
+    """The NumPy type that tritonclient uses. For BF16 that depends on its version."""
+    return triton_to_np_dtype("BF16") if dtype is BF16 else dtype.storage
+
+
+class _Uneven(ValueError):
+    pass
+
+
+def _typed(tensor: TensorConfig, value: Any) -> NDArray[Any]:
+    """The value in the input's type. Floats may round; nothing else may change."""
+    dtype = tensor.dtype
+    if hasattr(value, "detach"):  # a torch tensor; torch itself is not imported here
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    try:
+        array = np.asarray(value, dtype=object if dtype is BYTES else None)
+    except ValueError:
+        raise _Uneven("has rows of different lengths") from None
+    if array.dtype == object and any(
+        isinstance(item, list | tuple | np.ndarray) for item in array.flat
+    ):
+        raise _Uneven("has rows of different lengths")
+    if dtype is BYTES:
+        try:
+            return to_bytes(array)
+        except UnicodeError:
+            raise ValueError("holds text that is not valid Unicode") from None
+    wanted = wire_dtype(dtype)
+    if array.dtype == wanted or array.size == 0:
+        return array.astype(wanted, copy=False)
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if isinstance(value, list | tuple) and array.dtype.kind == "f" and not dtype.is_float:
+        array = np.asarray(value, dtype=object)  # NumPy reads [1, 2**63] as floats
+    if array.dtype.kind in "biu":
+        fits = dtype.holds(array.min()) and dtype.holds(array.max())
+    elif array.dtype.kind == "f" and dtype.is_float:
+        fits = dtype.holds(np.abs(array[np.isfinite(array)]).max(initial=0))
+    elif array.dtype == object and all(isinstance(item, int) for item in array.flat):
+        fits = all(map(dtype.holds, array.flat))
+    else:
+        found = type(array.flat[0]).__name__ if array.dtype == object else array.dtype.name
+        raise TypeError(f"holds {found} values, expected {dtype.name}")
+    if not fits:
+        raise ValueError(f"holds values that do not fit {dtype.name}")
+    return array.astype(wanted)
+
+
+def _shaped(tensor: TensorConfig, array: NDArray[Any], batched: bool) -> NDArray[Any]:
+    dims = tensor.wire_dims
+    if array.ndim == 0 and matches((1,), dims):
+        array = array.reshape(1)
+    if not batched:
+        if matches(array.shape, dims):
+            return array
+    elif dims == (1,) and array.ndim == 1:
+        return array[:, None]
+    elif array.ndim and matches(array.shape[1:], dims):
+        return array
+    elif matches(array.shape, dims):
+        return array[None]
+    expected = ", ".join(["rows"] * batched + [str(size) for size in dims])
+    raise ValueError(f"has shape {list(array.shape)}, expected [{expected}]")
+
+
+def _column(tensor: TensorConfig, value: Any, batched: bool) -> Any:
+    """An array with rows first, or a list of rows that differ in shape."""
+    try:
+        try:
+            return _shaped(tensor, _typed(tensor, value), batched)
+        except _Uneven:
+            if not batched:
+                raise
+        return [_shaped(tensor, _typed(tensor, row), False) for row in value]
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"input '{tensor.name}' {error}") from None
+
+
+def to_requests(inputs: Any, config: ModelConfig) -> tuple[list[Arrays], bool]:
+    """The requests that carry `inputs` in order, and whether its rows differ in shape."""
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"got {type(inputs).__name__}, expected a dict with {list(config.inputs)}")
+    for name in inputs.keys() - config.inputs.keys():
+        raise ValueError(f"got input '{name}', expected one of {list(config.inputs)}")
+    for name, tensor in config.inputs.items():
+        if name not in inputs and not tensor.optional:
+            raise ValueError(f"input '{name}' is missing")
+    most = config.max_batch_size
+    columns = {
+        name: _column(config.inputs[name], value, most > 0) for name, value in inputs.items()
+    }
+    if not most or not columns:
+        return [columns], False
+    counts = {name: len(column) for name, column in columns.items()}
+    rows = max(counts.values())
+    if min(counts.values()) != rows or rows == 0:
+        raise ValueError(f"the inputs have these rows: {counts}, expected one or more that agree")
+    uneven = [column for column in columns.values() if isinstance(column, list)]
+    runs = [rows]
+    if uneven:
+        shapes = zip(*([row.shape for row in column] for column in uneven), strict=True)
+        runs = [len(list(run)) for _, run in itertools.groupby(shapes)]
+    requests = []
+    for run, end in zip(runs, itertools.accumulate(runs), strict=True):
+        for first in range(end - run, end, most):
+            part = slice(first, min(first + most, end))
+            requests.append({name: np.asarray(column[part]) for name, column in columns.items()})
+    return requests, bool(uneven)
+
+
+def to_result(responses: Sequence[Arrays], config: ModelConfig, uneven: bool) -> dict[str, Any]:
+    """Rejoins responses. Rows that may differ in shape make a list, and are never padded."""
+    if len(responses) == 1:
+        return responses[0]
+    result: dict[str, Any] = {}
+    for name in responses[0]:
+        parts = [response[name] for response in responses]
+        variable = uneven and -1 in config.outputs[name].wire_dims
+        if variable or len({part.shape[1:] for part in parts}) > 1:
+            result[name] = [row for part in parts for row in part]
+        else:
+            result[name] = np.concatenate(parts)
+    return result

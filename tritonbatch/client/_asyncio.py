@@ -1,0 +1,96 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any
+
+from tritonclient.utils import InferenceServerException
+
+from .._spec.config import ModelConfig
+from ._arrays import Arrays
+from ._protocols import InferenceError, Message, from_status, timed_out
+from ._settings import CONFIG_SECONDS, Priority, Settings
+
+
+class AsyncClient(Settings):
+    """`Client` for asyncio. It connects, and reads the model's config, on the first call."""
+
+    def _setup(self) -> None:
+        self._client: Any = None
+        self._config: ModelConfig | None = None
+
+    async def infer(
+        self,
+        inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+        priority: Priority = None,
+        *,
+        timeout: float | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Any:
+        """As `Client.infer`. Over gRPC, cancelling the task cancels its requests."""
+        config = self._config or await self._fetch_config()
+        messages, finish = self._prepare(config, inputs, priority, timeout, parameters, outputs)
+        slots = asyncio.Semaphore(self._concurrency)
+
+        async def send(message: Message) -> Arrays:
+            async with slots:
+                sending = self._client.infer(
+                    self._model,
+                    model_version=self._version,
+                    headers=dict(self._headers),
+                    **message.arguments(self._protocol, config),
+                )
+                return message.read(await self._answer(sending, message.timeout), config)
+
+        tasks = [asyncio.ensure_future(send(message)) for message in messages]
+        try:
+            return finish(await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def close(self) -> None:
+        client, self._client, self._config = self._client, None, None
+        if client is not None:
+            await client.close()
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _fetch_config(self) -> ModelConfig:
+        address = self._address
+        # Imported here, since aiohttp is slow to load and blocking callers never need it.
+        import tritonclient.grpc.aio
+        import tritonclient.http.aio
+
+        self._protocol: Any = tritonclient.grpc.aio if address.grpc else tritonclient.http.aio
+        if self._client is None:
+            extra = {} if address.grpc else {"conn_timeout": None, "conn_limit": 0}
+            self._client = self._protocol.InferenceServerClient(
+                address.place, ssl=address.secure, **extra
+            )
+        form = {"as_json": True} if address.grpc else {}
+        asking = self._client.get_model_config(
+            self._model, self._version, dict(self._headers), **form
+        )
+        found = await self._answer(asking, CONFIG_SECONDS)
+        self._config = ModelConfig.read(found["config"] if address.grpc else found)
+        return self._config
+
+    async def _answer(self, pending: Awaitable[Any], timeout: float | None) -> Any:
+        from aiohttp import ClientError
+
+        try:
+            return await asyncio.wait_for(pending, timeout)
+        except InferenceServerException as error:
+            raise from_status(error.status(), error.message()) from None
+        except asyncio.TimeoutError:
+            raise timed_out(timeout) from None
+        except ClientError as error:
+            raise InferenceError(
+                "UNAVAILABLE", f"cannot reach {self._address.place}: {error}"
+            ) from None

@@ -1,0 +1,151 @@
+"""The blocking client."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, overload
+from urllib.parse import quote
+
+import tritonclient.grpc
+import tritonclient.http
+import urllib3
+from tritonclient.utils import InferenceServerException
+
+from .._spec.config import ModelConfig
+from ._arrays import Arrays
+from ._protocols import InferenceError, Message, from_status, timed_out
+from ._settings import CONFIG_SECONDS, Priority, Settings
+
+
+class Client(Settings):
+    """Calls one model. It reads the model's config when it is built, and threads may share it."""
+
+    def _setup(self) -> None:
+        address = self._address
+        self._grpc = self._http = None
+        if address.grpc:
+            self._grpc = tritonclient.grpc.InferenceServerClient(address.place, ssl=address.secure)
+        else:
+            # tritonclient builds and reads the messages. Its own transport is bound to one thread.
+            self._http = urllib3.PoolManager(maxsize=64, retries=False)
+        try:
+            self._config = ModelConfig.read(self._fetch_config())
+            self._level(self._priority, self._config)
+        except BaseException:
+            self.close()
+            raise
+
+    @overload
+    def infer(
+        self, inputs: Mapping[str, Any], priority: Priority = None, **options: Any
+    ) -> dict[str, Any]: ...
+
+    @overload
+    def infer(
+        self, inputs: Sequence[Mapping[str, Any]], priority: Priority = None, **options: Any
+    ) -> list[dict[str, Any]]: ...
+
+    def infer(  # type: ignore[misc]
+        self,
+        inputs: Any,
+        priority: Priority = None,
+        *,
+        timeout: float | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Any:
+        """Returns a dict of arrays for a dict of inputs, and a list of them for a list.
+
+        Values are arrays, lists or strings, with any number of rows. Rows may differ in length; an
+        output with a variable axis is then a list of rows. `priority` and `timeout` replace the
+        client's own, and `parameters` are added to its own.
+
+        Raises TypeError or ValueError before anything is sent, and InferenceError after.
+        """
+        messages, finish = self._prepare(
+            self._config, inputs, priority, timeout, parameters, outputs
+        )
+        if len(messages) <= 1:
+            return finish([self._send(message) for message in messages])
+        with ThreadPoolExecutor(self._concurrency) as pool:
+            return finish(list(pool.map(self._send, messages)))  # an error cancels the rest
+
+    def close(self) -> None:
+        if self._grpc is not None:
+            self._grpc.close()
+        if self._http is not None:
+            self._http.clear()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _fetch_config(self) -> Any:
+        if self._grpc is None:
+            return json.loads(self._request("GET", "config", None, {}, CONFIG_SECONDS).data)
+        with _grpc_errors():
+            return self._grpc.get_model_config(
+                self._model,
+                self._version,
+                self._headers,
+                as_json=True,
+                client_timeout=CONFIG_SECONDS,
+            )["config"]
+
+    def _send(self, message: Message) -> Arrays:
+        if self._grpc is not None:
+            with _grpc_errors():
+                result = self._grpc.infer(
+                    self._model,
+                    model_version=self._version,
+                    headers=self._headers,
+                    client_timeout=message.timeout,
+                    **message.arguments(tritonclient.grpc, self._config),
+                )
+            return message.read(result, self._config)
+        codec = tritonclient.http.InferenceServerClient
+        body, size = codec.generate_request_body(
+            **message.arguments(tritonclient.http, self._config)
+        )
+        header = "Inference-Header-Content-Length"
+        extra = {} if size is None else {header: str(size)}
+        reply = self._request("POST", "infer", body, extra, message.timeout)
+        result = codec.parse_response_body(reply.data, header_length=reply.headers.get(header))
+        return message.read(result, self._config)
+
+    def _request(
+        self, method: str, action: str, body: Any, headers: dict[str, str], timeout: float | None
+    ) -> Any:
+        http: Any = self._http
+        version = f"/versions/{quote(self._version)}" if self._version else ""
+        scheme = "https" if self._address.secure else "http"
+        url = f"{scheme}://{self._address.place}/v2/models/{quote(self._model)}{version}/{action}"
+        try:
+            reply = http.request(
+                method,
+                url,
+                body=body,
+                headers={**self._headers, **headers},
+                timeout=urllib3.Timeout(total=timeout),
+            )
+        except urllib3.exceptions.ReadTimeoutError:
+            raise timed_out(timeout) from None
+        except urllib3.exceptions.HTTPError as error:
+            raise InferenceError("UNAVAILABLE", f"cannot reach {url}: {error}") from None
+        if reply.status == 200:
+            return reply
+        text = reply.data.decode(errors="replace")
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            text = json.loads(text)["error"]
+        raise from_status(reply.status, text)
+
+
+@contextlib.contextmanager
+def _grpc_errors() -> Iterator[None]:
+    try:
+        yield
+    except InferenceServerException as error:
+        raise from_status(error.status(), error.message()) from None

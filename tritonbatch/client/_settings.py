@@ -1,0 +1,119 @@
+"""What the blocking and the asyncio client share: settings, their checks, and preparing a call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .._spec.config import LEVEL_PARAMETER, ModelConfig
+from .._spec.dtypes import is_count
+from ._arrays import Arrays, to_requests, to_result
+from ._protocols import Address, Message
+
+Priority = int | str | None
+CONFIG_SECONDS = 30.0
+
+
+class Settings:
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        priority: Priority = None,
+        *,
+        levels: Mapping[str, int] | None = None,
+        timeout: float | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        version: str | int = "",
+        headers: Mapping[str, str] | None = None,
+        concurrency: int = 8,
+    ) -> None:
+        """
+        Args:
+            url: `grpc://host:port` or `http://host:port`; `grpcs` and `https` use TLS.
+            model: The model's name.
+            priority: The default level: 1 is the most urgent. A number, or a key of `levels`.
+            levels: Your own names for levels, such as `{"urgent": 1, "bulk": 3}`.
+            timeout: The default number of seconds that each request may take.
+            parameters: Request parameters for every call.
+            version: The model's version. The default is the server's choice.
+            headers: Sent with every request.
+            concurrency: The most requests that one call has in flight.
+        """
+        if not is_count(concurrency):
+            raise ValueError(f"concurrency is {concurrency!r}, expected a whole number from 1 up")
+        self._address = Address.parse(url)
+        self._model = model
+        self._version = str(version)
+        self._priority = priority
+        self._levels = dict(levels or {})
+        self._timeout = timeout
+        self._parameters = dict(parameters or {})
+        self._headers = dict(headers or {})
+        self._concurrency = concurrency
+        self._setup()
+
+    def _setup(self) -> None:
+        """Opens the connection."""
+
+    def _level(self, priority: Priority, config: ModelConfig) -> int:
+        """The number to send. As in Triton, 0 stands for the model's default level."""
+        if isinstance(priority, str):
+            if priority not in self._levels:
+                raise ValueError(
+                    f"priority is {priority!r}, expected a number or a key of levels={self._levels}"
+                )
+            priority = self._levels[priority]
+        if priority is None or (is_count(priority, 0) and priority == 0):
+            return 0
+        # An ensemble has no levels of its own, and hands the priority to its steps.
+        if is_count(priority) and (config.ensemble or priority <= config.levels):
+            return int(priority)
+        if config.levels or config.ensemble:
+            raise ValueError(
+                f"priority is {priority!r}, expected a level from 1 to {config.levels or 'N'}"
+            )
+        raise ValueError(
+            f"priority is {priority!r}, but model '{self._model}' has no levels. Add to its config: "
+            "dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
+        )
+
+    def _prepare(
+        self,
+        config: ModelConfig,
+        inputs: Any,
+        priority: Priority,
+        timeout: float | None,
+        parameters: Mapping[str, Any] | None,
+        outputs: Sequence[str] | None,
+    ) -> tuple[list[Message], Callable[[list[Arrays]], Any]]:
+        """The messages of one call, and the function that makes its result from their answers."""
+        level = self._level(self._priority if priority is None else priority, config)
+        timeout = self._timeout if timeout is None else timeout
+        if timeout is not None and not 0 < timeout < 1e9:
+            raise ValueError(f"timeout is {timeout!r}, expected seconds above 0")
+        sent = {**self._parameters, **(parameters or {})}
+        for name, value in sent.items():
+            if name in (LEVEL_PARAMETER, "priority", "timeout"):
+                raise ValueError(f"parameter '{name}' is set by priority= or timeout=")
+            sent[name] = value = value.item() if hasattr(value, "item") else value
+            if not isinstance(value, bool | int | float | str):
+                raise TypeError(f"parameter '{name}' is {value!r}, expected a bool, number or str")
+        if level:
+            sent[LEVEL_PARAMETER] = level  # a model cannot see Triton's own `priority`
+        wanted = [outputs] if isinstance(outputs, str) else outputs and list(outputs)
+        for name in set(wanted or ()) - config.outputs.keys():
+            raise ValueError(f"got output '{name}', expected one of {list(config.outputs)}")
+
+        listed = isinstance(inputs, list | tuple)
+        samples = [to_requests(sample, config) for sample in (inputs if listed else [inputs])]
+
+        def finish(responses: list[Arrays]) -> Any:
+            answers = iter(responses)
+            results = [
+                to_result([next(answers) for _ in requests], config, uneven)
+                for requests, uneven in samples
+            ]
+            return results if listed else results[0]
+
+        names = list(wanted) if wanted else None
+        arrays = (request for requests, _ in samples for request in requests)
+        return [Message(each, names, level, timeout, sent) for each in arrays], finish

@@ -1,0 +1,268 @@
+"""Plays the server's part around one `model.py`."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._spec.config import LEVEL_PARAMETER, ModelConfig, reshaped
+from .._spec.dtypes import BF16, dtype_of
+from .._tools.pbtxt import read_config
+from ..client import InferenceError
+from ..client._arrays import Arrays, to_requests, to_result, wire_dtype
+from . import _backend
+
+_ANSWER_SECONDS = 600
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A request with more to it than its inputs.
+
+    Attributes:
+        inputs: Arrays, lists or strings by name, as `Client.infer` takes them.
+        priority: Sent as the client sends it, both natively and as `priority_level`.
+        parameters: Request parameters.
+        outputs: The outputs to ask for. The default is all of them.
+        timeout: In seconds.
+        cancelled: The client has given up by the time the model looks.
+    """
+
+    inputs: Mapping[str, Any]
+    _: dataclasses.KW_ONLY
+    priority: int = 0
+    parameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    timeout: float = 0
+    cancelled: bool = False
+
+
+def model_file(directory: Path, config: Mapping[str, Any], version: int | None = None) -> Path:
+    """The `model.py` of the given version, or of the latest."""
+    versions = [int(each.name) for each in directory.iterdir() if each.name.isdigit()]
+    chosen = max(versions, default=1) if version is None else version
+    name: str = config.get("default_model_filename") or "model.py"
+    return directory / str(chosen) / name
+
+
+class LocalModel:
+    """Loads a model's folder in this process, and runs it on the caller's thread.
+
+    Args:
+        directory: The folder that holds config.pbtxt.
+        device: "cpu" or "cuda:N", whatever the config's instance group says.
+        version: The default is the latest.
+
+    Attributes:
+        model: The `TritonPythonModel` instance.
+    """
+
+    def __init__(
+        self, directory: str | os.PathLike[str], *, device: str = "cpu", version: int | None = None
+    ) -> None:
+        self._directory = Path(directory).resolve()
+        self._device = device
+        config = read_config(self._directory).config
+        self._config = ModelConfig.read(config)
+        self._others: dict[tuple[str, int], LocalModel] = {}
+        path = model_file(self._directory, config, version)
+        sys.modules.setdefault("triton_python_backend_utils", _backend)
+        place = torch.device(device)
+        with self._running():
+            self.model: Any = _import(path).TritonPythonModel()
+            if hasattr(self.model, "initialize"):
+                self.model.initialize(
+                    {
+                        "model_config": json.dumps(
+                            {"max_batch_size": 0, "parameters": {}, **config}
+                        ),
+                        "model_instance_kind": "CPU" if place.type == "cpu" else "GPU",
+                        "model_instance_name": f"{config['name']}_0_0",
+                        "model_instance_device_id": str(place.index or 0),
+                        "model_repository": str(self._directory),
+                        "model_version": path.parent.name,
+                        "model_name": config["name"],
+                    }
+                )
+
+    def infer(self, inputs: Mapping[str, Any] | Request) -> dict[str, Any]:
+        """One request's outputs, as `Client.infer` returns them. Raises InferenceError."""
+        (result,) = self.execute([inputs])
+        if isinstance(result, InferenceError):
+            raise result
+        return result
+
+    def execute(
+        self, requests: Sequence[Mapping[str, Any] | Request]
+    ) -> list[dict[str, Any] | InferenceError]:
+        """Answers requests that are all waiting at once, batched as Triton would batch them."""
+        given = [each if isinstance(each, Request) else Request(each) for each in requests]
+        cut = [to_requests(request.inputs, self._config) for request in given]
+        sent = [
+            [self._request(request, arrays) for arrays in parts]
+            for request, (parts, _) in zip(given, cut, strict=True)
+        ]
+        config = self._config
+        levels = [
+            each.priority if 0 < each.priority <= config.levels else config.default_level
+            for each in given
+        ]
+        order = sorted(range(len(given)), key=levels.__getitem__)
+        self._answer([request for index in order for request in sent[index]])
+        results: list[dict[str, Any] | InferenceError] = []
+        for parts, (_, uneven) in zip(sent, cut, strict=True):
+            try:
+                results.append(to_result([self._outputs(part) for part in parts], config, uneven))
+            except InferenceError as error:
+                results.append(error)
+        return results
+
+    def close(self) -> None:
+        if hasattr(self.model, "finalize"):
+            self.model.finalize()
+        for other in self._others.values():
+            other.close()
+
+    def __enter__(self) -> "LocalModel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(self, request: Request, arrays: Arrays) -> _backend.InferenceRequest:
+        tensors = []
+        rows = int(self._config.max_batch_size > 0)
+        for name, array in arrays.items():
+            tensor = self._config.inputs[name]
+            data: Any = array.reshape(
+                reshaped(array.shape, rows, tensor.wire_dims, tensor.dims)
+            ).copy()
+            if tensor.dtype is BF16:
+                data = torch.from_numpy(data.astype(np.float32)).bfloat16()
+            tensors.append(_backend.Tensor(name, data))
+        level = {LEVEL_PARAMETER: request.priority} if request.priority else {}
+        built = _backend.InferenceRequest(
+            self._config.name,
+            tensors,
+            request.outputs or self._config.outputs,
+            timeout=round(request.timeout * 1e6),
+            parameters={**request.parameters, **level},
+        )
+        built.cancelled = request.cancelled
+        return built
+
+    def _lists(self, requests: list[_backend.InferenceRequest]) -> Iterator[list[Any]]:
+        """Cuts the queue where Triton's dynamic batcher would."""
+        config = self._config
+        current: list[Any] = []
+        rows, last = 0, None
+        for request in requests:
+            shapes = {tensor.name(): tensor.shape() for tensor in request.inputs()}
+            kind = {name: config.inputs[name].ragged or shape[1:] for name, shape in shapes.items()}
+            size = next((shape[0] for shape in shapes.values() if shape), 1)
+            batches = config.dynamic_batching and rows + size <= config.max_batch_size
+            if current and not (batches and config.max_batch_size and kind == last):
+                yield current
+                current, rows = [], 0
+            current.append(request)
+            rows, last = rows + size, kind
+        if current:
+            yield current
+
+    def _answer(self, requests: list[_backend.InferenceRequest]) -> None:
+        with self._running():
+            for some in self._lists(requests):
+                responses = self.model.execute(some)
+                if responses is not None and len(responses) != len(some):
+                    raise ValueError(
+                        f"execute gave {len(responses)} responses for {len(some)} requests"
+                    )
+                for request, response in zip(some, responses or (), strict=False):
+                    if response is not None:
+                        request.send(response, _backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            if not all(request.answered.wait(_ANSWER_SECONDS) for request in requests):
+                raise TimeoutError("a request was never answered")
+
+    def _outputs(self, request: _backend.InferenceRequest) -> Arrays:
+        response = request.response or _backend.InferenceResponse()
+        if error := response.error():
+            raise InferenceError(error.code(), error.message())
+        outputs = {}
+        rows = int(self._config.max_batch_size > 0)
+        for each in response.output_tensors():
+            tensor, data = self._config.outputs[each.name()], each._data
+            if isinstance(data, torch.Tensor):
+                dtype = dtype_of(data.dtype)
+                data = (
+                    (data.float() if dtype is BF16 else data)
+                    .cpu()
+                    .numpy()
+                    .astype(wire_dtype(dtype))
+                )
+            if tensor.dims != tensor.wire_dims:
+                data = data.reshape(reshaped(data.shape, rows, tensor.dims, tensor.wire_dims))
+            outputs[each.name()] = data
+        return outputs
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        kept, _backend.forward = _backend.forward, self._forward
+        try:
+            yield
+        finally:
+            _backend.forward = kept
+
+    def _forward(self, request: _backend.InferenceRequest) -> _backend.InferenceResponse:
+        """Serves a request to another model of the same repository."""
+        key = (request.model_name, request.model_version)
+        directory = self._directory.parent / request.model_name
+        try:
+            if not (directory / "config.pbtxt").exists():
+                raise InferenceError("INTERNAL", f"there is no model '{request.model_name}'")
+            if key not in self._others:
+                version = None if request.model_version < 0 else request.model_version
+                self._others[key] = LocalModel(directory, device=self._device, version=version)
+            inputs = {tensor.name(): tensor._data for tensor in request.inputs()}
+            other = self._others[key]
+            try:
+                for name, tensor in other._config.inputs.items():
+                    if name in inputs and dtype_of(inputs[name].dtype) is not tensor.dtype:
+                        raise TypeError(f"input '{name}' is not {tensor.dtype.name}")
+                to_requests(inputs, other._config)
+            except (TypeError, ValueError) as error:
+                raise InferenceError("INTERNAL", str(error)) from None
+            wanted = sorted(request.requested_output_names())
+            outputs = other.infer(
+                Request(inputs, outputs=wanted, parameters=json.loads(request.parameters()))
+            )
+        except InferenceError as error:
+            return _backend.InferenceResponse(error=_backend.TritonError(error.message, error.code))
+        return _backend.InferenceResponse(_backend.Tensor(*each) for each in outputs.items())
+
+
+def _import(path: Path) -> Any:
+    """Imports a `model.py` afresh, with the modules beside it in reach as they are in Triton."""
+    name = f"_tritonbatch_model_{abs(hash(path))}"
+    spec = importlib.util.spec_from_file_location(
+        name, path, submodule_search_locations=[str(path.parent)]
+    )
+    if spec is None or not path.is_file():
+        raise FileNotFoundError(f"there is no {path}")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    folders = [str(path.parent.parent), str(path.parent)]
+    known = set(sys.modules)
+    sys.path[:0] = folders
+    # From the source itself: cached bytecode misses an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    for added in set(sys.modules) - known:  # two models may each have a `utils.py`
+        if str(getattr(sys.modules[added], "__file__", "")).startswith(folders[0] + os.sep):
+            del sys.modules[added]
+    return module
