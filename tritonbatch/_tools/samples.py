@@ -17,9 +17,7 @@ from .pbtxt import decode_text
 from .server import ToolError
 
 MIXED_LENGTHS = "lognormal:3.2,1.0,3,256"
-_WORDS = (
-    "the a river city quietly opens old market near every winter train music under bright".split()
-)  # noqa: SIM905
+_WORDS = ["the", "river", "city", "opens", "old", "market", "near", "every", "winter", "train"]
 
 
 def draw_lengths(spec: str, count: int, seed: int = 0) -> list[int]:
@@ -33,7 +31,9 @@ def draw_lengths(spec: str, count: int, seed: int = 0) -> list[int]:
         elif kind == "uniform" and len(numbers) == 2:
             lengths = random.integers(int(numbers[0]), int(numbers[1]), count, endpoint=True)
         elif kind == "lognormal" and len(numbers) == 4 and numbers[2] <= numbers[3]:
-            lengths = np.clip(random.lognormal(*numbers[:2], count), numbers[2], numbers[3])
+            lengths = np.clip(
+                random.lognormal(numbers[0], numbers[1], count), numbers[2], numbers[3]
+            )
         else:
             raise ValueError
         if not 1 <= lengths.min() <= lengths.max() < 1e9:
@@ -49,7 +49,7 @@ def draw_lengths(spec: str, count: int, seed: int = 0) -> list[int]:
 def generate(
     config: ModelConfig, lengths: Sequence[int], inputs: Mapping[str, Input] | None = None
 ) -> list[Arrays]:
-    """A one-row request for each length, which every variable axis takes. Text takes it in words."""
+    """A one-row request for each length: the size of every variable axis, or a text's words."""
     random = np.random.default_rng(0)
     rows = (1,) if config.max_batch_size else ()
     required = [each for each in config.inputs.values() if not each.optional]

@@ -72,8 +72,8 @@ class Settings:
                 f"priority is {priority!r}, expected a level from 1 to {config.levels or 'N'}"
             )
         raise ValueError(
-            f"priority is {priority!r}, but model '{self._model}' has no levels. Add to its config: "
-            "dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
+            f"priority is {priority!r}, but model '{self._model}' has no levels. "
+            "Add to its config: dynamic_batching { priority_levels: 3 default_priority_level: 2 }"
         )
 
     def _prepare(

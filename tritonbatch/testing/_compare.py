@@ -1,4 +1,4 @@
-"""Checks that a request gets the same answer in a batch as alone, and looks for the cause if not."""
+"""Checks that a request gets the same answer in a batch as alone, and if not, finds out why."""
 
 import contextlib
 import dataclasses
@@ -102,7 +102,8 @@ class _Comparison:
             )
             for a, b in pairs:
                 if a.shape != b.shape:
-                    return f"output '{name}' has shape {list(a.shape)} in a batch, and {list(b.shape)} alone"
+                    shapes = f"{list(a.shape)} in a batch, and {list(b.shape)} alone"
+                    return f"output '{name}' has shape {shapes}"
                 if problem := self._values(a, b):
                     return f"output '{name}' {problem}"
         return None

@@ -1,0 +1,85 @@
+"""Fixtures. The heavy imports are inside them, so the kernel and GPU tests need only torch."""
+
+import itertools
+import logging
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def triton(tmp_path_factory):
+    from harness import SERVER_FLAGS, Triton
+
+    from tritonbatch._tools.server import Server
+
+    with Server(tmp_path_factory.mktemp("repository"), flags=SERVER_FLAGS) as server:
+        yield Triton(server)
+        assert server.process.poll() is None, "the server crashed"
+
+
+@pytest.fixture
+def local(tmp_path, caplog):
+    """Loads a model on the stand-in. The arguments are those of `model_files`."""
+    from harness import calls_in, model_files, write_model
+
+    from tritonbatch.testing import LocalModel
+
+    caplog.set_level(logging.INFO)
+    loaded = []
+    numbers = itertools.count()
+
+    def load(*parts, name=None, fresh=True, **more):
+        directory = tmp_path / (name or f"m{next(numbers)}")
+        model = LocalModel(write_model(directory, *model_files(*parts, **more)))
+        model.directory = directory
+        model.calls = lambda: calls_in(directory)
+        model.log = lambda: caplog.text
+        loaded.append(model)
+        return model
+
+    yield load
+    for model in loaded:
+        model.close()
+
+
+@pytest.fixture(scope="session")
+def _recent():
+    """The models of the last test, which the same test over the other protocol may use again."""
+    return {}
+
+
+def _serving(triton, recent, protocol):
+    from harness import Served, model_files
+
+    used = {}
+
+    def load(*parts, name=None, fresh=False, **more):
+        files = model_files(*parts, **more)
+        directory = (
+            recent.pop(files) if files in recent and not fresh else triton.load(*files, name)
+        )
+        used[files] = directory
+        model = Served(triton, directory, protocol)
+        model.calls()
+        return model
+
+    yield load
+    for directory in recent.values():
+        triton.control.unload_model(directory.name)
+    recent.clear()
+    recent.update(used)
+
+
+@pytest.fixture
+def served(triton, _recent):
+    """Loads a model on the real server."""
+    yield from _serving(triton, _recent, "grpc")
+
+
+@pytest.fixture(params=["stand-in", "grpc", "http"])
+def deploy(request, _recent):
+    """Runs a test on the stand-in and on the real server, so that the two cannot drift apart."""
+    if request.param == "stand-in":
+        yield request.getfixturevalue("local")
+    else:
+        yield from _serving(request.getfixturevalue("triton"), _recent, request.param)

@@ -1,0 +1,168 @@
+"""Writes small models, and runs them on the stand-in or on a real Triton through one interface."""
+
+import itertools
+import json
+import re
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc
+
+from tritonbatch.client import Client, InferenceError
+from tritonbatch.testing import Request
+
+ROOT = Path(__file__).parents[1]
+SERVER_FLAGS = ["--model-control-mode=explicit", "--disable-auto-complete-config"]
+# Long enough for all requests of one test to reach the same list.
+GATHER = "max_queue_delay_microseconds: 250000"
+
+_SOURCE = """
+import json, os, time
+from pathlib import Path
+import numpy as np, torch
+import tritonbatch as tb
+
+HERE = Path(__file__).parents[1]
+
+def note(batch, **more):
+    entry = {{name: list(value.shape) for name, value in batch.items()}}
+    with open(HERE / "calls", "a") as file:
+        print(json.dumps({{**entry, **more}}), file=file)
+
+def wait_for(name):
+    deadline = time.monotonic() + 60
+    while not (HERE / name).exists() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+class TritonPythonModel({base}):
+{body}
+"""
+
+
+def _tensor(kind, spec):
+    """For example "x FP32 [-1, 4] optional: true"."""
+    name, dtype, dims, rest = re.fullmatch(r"(\S+) (\S+) (\[.*?\])(.*)", spec).groups()
+    if kind == "input" and "-1" in dims and "allow_ragged_batch" not in rest:
+        rest += " allow_ragged_batch: true"
+    dtype = dtype.replace("BYTES", "STRING")
+    return f'{kind} {{ name: "{name}" data_type: TYPE_{dtype} dims: {dims} {rest} }}'
+
+
+def model_files(
+    inputs, outputs, body, *, max_batch_size=100, batching=GATHER, extra="", base="tb.Model"
+):
+    lines = ['backend: "python"', f"max_batch_size: {max_batch_size}"]
+    lines += [_tensor("input", spec.strip()) for spec in inputs.split(";")]
+    lines += [_tensor("output", spec.strip()) for spec in outputs.split(";")]
+    if batching is not None:
+        lines.append(f"dynamic_batching {{ {batching} }}")
+    if "instance_group" not in extra:
+        lines.append("instance_group { kind: KIND_CPU }")
+    body = textwrap.indent(textwrap.dedent(body), "    ")
+    return "\n".join([*lines, extra, ""]), _SOURCE.format(base=base, body=body)
+
+
+def write_model(directory, config, source):
+    (directory / "1").mkdir(parents=True)
+    (directory / "config.pbtxt").write_text(config)
+    (directory / "1" / "model.py").write_text(source)
+    return directory
+
+
+def calls_in(directory):
+    """What the model has passed to `note` since the last look."""
+    path = directory / "calls"
+    lines = path.read_text().splitlines() if path.exists() else []
+    path.unlink(missing_ok=True)
+    return [json.loads(line) for line in lines]
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+    return found
+
+
+def ramp(*shape, dtype=np.float32, start=1):
+    return np.arange(start, start + np.prod(shape, dtype=int)).reshape(shape).astype(dtype)
+
+
+def same(found, expected):
+    assert not isinstance(found, Exception), found
+    expected = np.asarray(expected)
+    assert found.shape == expected.shape
+    np.testing.assert_array_equal(found, expected)
+
+
+def failed(result, code, *words):
+    assert isinstance(result, InferenceError), result
+    assert result.code == code, result
+    for word in words:
+        assert word in result.message, result
+
+
+class Triton:
+    """A running server that loads models on request."""
+
+    def __init__(self, server):
+        self.server = server
+        self.control = tritonclient.grpc.InferenceServerClient(self.address("grpc"))
+        self._names = (f"m{number}" for number in itertools.count())
+
+    def address(self, protocol):
+        return self.server.url(protocol).partition("//")[2]
+
+    def load(self, config, source, name=None):
+        directory = write_model(
+            self.server.repository / (name or next(self._names)), config, source
+        )
+        self.control.load_model(directory.name)
+        return directory
+
+
+class Served:
+    """A model on a real server, with the interface of `LocalModel`."""
+
+    def __init__(self, triton, directory, protocol="grpc"):
+        self.triton = triton
+        self.directory = directory
+        self.name = directory.name
+        self.url = triton.server.url(protocol)
+        self.client = Client(self.url, self.name)
+
+    def _one(self, request):
+        request = request if isinstance(request, Request) else Request(request)
+        try:
+            return self.client.infer(
+                request.inputs,
+                request.priority,
+                parameters=request.parameters,
+                outputs=request.outputs,
+            )
+        except InferenceError as error:
+            return error
+
+    def execute(self, requests):
+        with ThreadPoolExecutor(len(requests)) as pool:
+            pending = []
+            for request in requests:
+                pending.append(pool.submit(self._one, request))
+                time.sleep(0.003)
+            return [each.result(60) for each in pending]
+
+    def infer(self, request):
+        result = self._one(request)
+        if isinstance(result, InferenceError):
+            raise result
+        return result
+
+    def calls(self):
+        return calls_in(self.directory)
+
+    def log(self):
+        return self.triton.server.log
