@@ -8,10 +8,12 @@ from ._spec.declarations import Input, Output
 from ._spec.options import Options
 
 if TYPE_CHECKING:
+    from . import decode
     from ._tensors.batch import Batch
     from ._tensors.standalone import collate, split
     from .hosts._triton.batcher import Batcher
-    from .hosts._triton.model import Model
+    from .hosts._triton.forward import forward
+    from .hosts._triton.model import Model, script
 
 __all__ = [
     "Batch",
@@ -22,6 +24,9 @@ __all__ = [
     "Output",
     "RequestError",
     "collate",
+    "decode",
+    "forward",
+    "script",
     "split",
 ]
 
@@ -31,6 +36,9 @@ _LAZY = {
     "Batcher": ".hosts._triton.batcher",
     "Model": ".hosts._triton.model",
     "collate": "._tensors.standalone",
+    "decode": ".decode",
+    "forward": ".hosts._triton.forward",
+    "script": ".hosts._triton.model",
     "split": "._tensors.standalone",
 }
 

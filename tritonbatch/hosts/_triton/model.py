@@ -1,13 +1,16 @@
 """`tb.Model`: the base class for a `model.py`."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ..._errors import ConfigError
 from ..._run.hooks import Hooks
+from ..._run.script import load_script, namespace_of
 from ..._spec.declarations import Input, Output
 from ..._spec.options import Options
 from ..._tensors.batch import Batch
@@ -84,3 +87,24 @@ class Model:
 
     def finalize(self) -> None:
         self._batcher.close()
+
+
+def script(functions: ModuleType | Mapping[str, Any]) -> type[Model]:
+    """A model made of plain functions: `TritonPythonModel = tb.script(globals())`.
+
+    It takes `model_fn`, the `batch_*_fn` functions or their per-request forms, `check_fn`, and
+    `inputs`, `outputs` and `options`.
+    """
+    found = namespace_of(functions)
+
+    class Script(Model):
+        def load(self) -> None:
+            names = [each["name"] for each in json.loads(self.args["model_config"])["output"]]
+            self._loaded = load_script(found, str(self.directory), self.device, names)
+            for name in ("inputs", "outputs", "options"):
+                setattr(self, name, found.get(name, getattr(self, name)))
+
+        def _hooks(self) -> Hooks:
+            return self._loaded
+
+    return Script

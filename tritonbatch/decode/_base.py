@@ -1,0 +1,50 @@
+"""What the built-in decoders share."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import ConfigError, RequestError
+from .._spec.dtypes import is_count
+
+
+def require(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this decoder needs {package}. Run: pip install {package}") from error
+
+
+def check_limits(**limits: Any) -> None:
+    for name, value in limits.items():
+        if not is_count(value):
+            raise ConfigError(f"{name} is {value!r}, expected a whole number from 1 up")
+
+
+class Decoder:
+    """Decodes element by element. A bad one gives its error in place of a value."""
+
+    _dims: tuple[int, ...] = ()  # of the array that an element becomes; () for a Python object
+    _dtype: Any = None
+
+    def __init__(
+        self,
+        decode: Callable[[bytes], Any],
+        max_bytes: int,
+        sample: Callable[[str], bytes] = str.encode,
+    ) -> None:
+        check_limits(max_bytes=max_bytes)
+        self._decode = decode
+        self._max_bytes = max_bytes
+        self._sample = sample  # makes valid input from some words, for `tritonbatch check`
+
+    def __call__(self, items: list[bytes]) -> list[Any]:
+        return [self._one(item) for item in items]
+
+    def _one(self, item: bytes) -> Any:
+        if len(item) > self._max_bytes:
+            return RequestError(f"got {len(item)} bytes, expected at most {self._max_bytes}")
+        try:
+            return self._decode(item)
+        except RequestError as error:
+            return error.with_traceback(None)

@@ -1,0 +1,221 @@
+"""JPEG, PNG and WebP to upright RGB arrays, on a pool of threads."""
+
+import functools
+import io
+import math
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._errors import ConfigError, RequestError
+from .._spec.declarations import Decoded
+from .._spec.dtypes import is_count
+from ._base import Decoder, check_limits, require
+from ._text import base64_reader
+
+Pixels = NDArray[np.uint8]  # [H, W, channels]
+
+_MOST_SCANS = 1000  # of a progressive JPEG: each costs a pass over the whole image
+_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+# For each EXIF orientation: whether to swap the axes, and then which of them to reverse.
+_UPRIGHT = {
+    2: (0, (1,)),
+    3: (0, (0, 1)),
+    4: (0, (0,)),
+    5: (1, ()),
+    6: (1, (1,)),
+    7: (1, (0, 1)),
+    8: (1, (0,)),
+}
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0))
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(usable_cores(), "tritonbatch-decode")
+
+
+def _format_of(data: bytes) -> str | None:
+    if data.startswith(b"\xff\xd8\xff"):
+        return "JPEG"
+    if data.startswith(b"\x89PNG\r\n\x1a\n"):
+        return "PNG"
+    return "WEBP" if data[:4] == b"RIFF" and data[8:12] == b"WEBP" else None
+
+
+def _resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+    if pixels.shape[:2] == size:
+        return pixels
+    source = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    result = torch.nn.functional.interpolate(source, size, mode="bilinear", antialias=True)
+    resized: Pixels = result[0].permute(1, 2, 0).numpy()
+    return resized
+
+
+@functools.lru_cache(maxsize=8)
+def _to_srgb(profile: bytes, mode: str) -> Any:
+    """The conversion that an embedded colour profile calls for, or None."""
+    from PIL import ImageCms
+
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if (source.profile.profile_description or "").startswith("sRGB"):
+            return None
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ValueError, ImageCms.PyCMSError):
+        return None  # as viewers do, ignore a profile that is damaged or made for another mode
+
+
+class _Image(Decoder):
+    _dtype = np.uint8
+
+    def __init__(
+        self, size: tuple[int, int] | None, max_bytes: int, max_pixels: int, backend: Any
+    ) -> None:
+        super().__init__(self._read, max_bytes, self._example)
+        self._dims = (3, *(size or (-1, -1)))
+        self._size = size
+        self._max_pixels = max_pixels
+        self._pillow = require("PIL.Image", "pillow")
+        self._from_base64 = base64_reader()
+        self._turbo = require("simplejpeg", "simplejpeg") if backend == "turbo" else None
+        self._own: Callable[[bytes], Pixels] | None = backend if callable(backend) else None
+
+    def __call__(self, items: list[bytes]) -> list[Any]:
+        return list(_pool().map(self._one, items)) if len(items) > 1 else super().__call__(items)
+
+    def _example(self, words: str) -> bytes:
+        shape = (32 + len(words) % 97, 32 + len(words) % 61, 3)
+        file = io.BytesIO()
+        pixels = np.random.default_rng(len(words)).integers(0, 256, shape, np.uint8)
+        self._pillow.fromarray(pixels).save(file, "JPEG")
+        return file.getvalue()
+
+    def _read(self, item: bytes) -> Decoded:
+        data = item
+        if _format_of(item) is None:
+            try:
+                data = self._from_base64(item)
+            except RequestError:
+                data = b""
+        kind = _format_of(data)
+        if kind is None:
+            raise RequestError(
+                f"got {len(item)} bytes that start with {item[:12]!r}, expected a JPEG, PNG or "
+                "WebP image, as raw bytes or base64"
+            )
+        try:
+            with self._pillow.open(io.BytesIO(data), formats=[kind]) as opened:
+                return self._upright(opened, data)
+        except (RequestError, MemoryError):
+            raise
+        except self._pillow.DecompressionBombError:
+            raise RequestError(
+                f"got a huge image, expected at most {self._max_pixels} pixels"
+            ) from None
+        except Exception:  # Pillow raises many kinds for damaged data
+            raise RequestError(
+                f"got a damaged or truncated {kind} image, expected a whole one"
+            ) from None
+
+    def _upright(self, opened: Any, data: bytes) -> Decoded:
+        width, height = opened.size
+        if width * height > self._max_pixels:
+            raise RequestError(f"got {width}x{height} pixels, expected at most {self._max_pixels}")
+        if opened.info.get("progressive") and data.count(b"\xff\xda") > _MOST_SCANS:
+            raise RequestError(f"got a progressive JPEG, expected at most {_MOST_SCANS} scans")
+        if opened.format == "PNG" and self._own is None:
+            opened.load()  # its EXIF may come after the pixels
+        try:
+            swap, flips = _UPRIGHT.get(opened.getexif().get(0x0112), (0, ()))
+        except Exception:
+            swap, flips = 0, ()  # damaged EXIF does not spoil the picture
+        size = self._size and (self._size[::-1] if swap else self._size)
+        pixels, mode = self._pixels(opened, data, size)
+        if size:
+            pixels = _resized(pixels, size)
+        pixels = self._in_srgb(pixels, mode, opened.info.get("icc_profile"))
+        pixels = np.flip(pixels.swapaxes(0, 1) if swap else pixels, flips)
+        original = (width, height) if swap else (height, width)
+        return Decoded(np.ascontiguousarray(pixels.transpose(2, 0, 1)), {"size": original})
+
+    def _pixels(self, opened: Any, data: bytes, size: tuple[int, int] | None) -> tuple[Pixels, str]:
+        """The pixels as RGB, L or CMYK, at no less than `size`."""
+        if self._own:
+            return np.asarray(self._own(data)), "RGB"
+        if size:
+            # A JPEG is then decoded at 1/2, 1/4 or 1/8 scale, which have vectorised code.
+            opened.draft(None, size[::-1])
+        if self._turbo and opened.format in ("JPEG", "MPO") and opened.mode == "RGB":
+            try:
+                width, height = opened.size
+                return self._turbo.decode_jpeg(data, min_height=height, min_width=width), "RGB"
+            except ValueError as error:
+                # It also objects to harmless flaws, such as stray bytes, which Pillow passes over.
+                if any(sign in str(error).lower() for sign in _DAMAGE):
+                    raise
+        image = opened
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+            wide = np.asarray(image).astype(np.uint32)
+            grey = np.where(wide == image.info.get("transparency", -1), 255, (wide + 128) // 257)
+            return grey.astype(np.uint8)[..., None], "L"
+        mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+        if image.has_transparency_data:
+            white = self._pillow.new("RGBA", image.size, "white")
+            image = self._pillow.alpha_composite(white, image.convert("RGBA"))
+        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))), mode
+
+    def _in_srgb(self, pixels: Pixels, mode: str, profile: bytes | None) -> Pixels:
+        transform = _to_srgb(profile, mode) if profile and len(profile) < 4 << 20 else None
+        if mode == "RGB" and transform is None:
+            return pixels
+        image = self._pillow.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
+        return np.array(transform.apply(image) if transform else image.convert("RGB"))
+
+
+def image(
+    size: tuple[int, int] | None = None,
+    *,
+    max_bytes: int = 32 << 20,
+    max_pixels: int = 64_000_000,
+    backend: str | Callable[[bytes], Pixels] = "turbo",
+) -> Decoder:
+    """A JPEG, PNG or WebP file, raw or in base64, as upright uint8 sRGB of shape `[3, H, W]`.
+
+    Transparency is laid over white. The row's context gets `{"size": (H, W)}`, the size before any
+    resizing, under the input's name.
+
+    Args:
+        size: `(H, W)` to resize to, bilinear with antialiasing. By default images keep their size.
+        max_bytes: A longer file is refused.
+        max_pixels: A larger image is refused on its header alone.
+        backend: "turbo" (simplejpeg for JPEG), "pillow", or a function from a file's bytes to its
+            stored pixels, as `[H, W, 3]` uint8 RGB.
+    """
+    check_limits(max_pixels=max_pixels)
+    if size is not None and not (
+        isinstance(size, tuple | list) and len(size) == 2 and all(map(is_count, size))
+    ):
+        raise ConfigError(f"size is {size!r}, expected (height, width)")
+    if not callable(backend) and backend not in ("turbo", "pillow"):
+        raise ConfigError(f'backend is {backend!r}, expected "turbo", "pillow" or a function')
+    return _Image(size and (size[0], size[1]), max_bytes, max_pixels, backend)

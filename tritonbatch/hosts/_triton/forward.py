@@ -1,0 +1,76 @@
+"""`tb.forward`: a `predict` that hands the padded batch to another model on the same server."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..._errors import ConfigError, ForwardedError, OutputError
+from ..._spec.dtypes import dtype_of
+from ..._tensors.arrays import as_array, cast, to_torch
+from .wire import Tensors, backend
+
+_CODES = (
+    "INTERNAL",
+    "NOT_FOUND",
+    "INVALID_ARG",
+    "UNAVAILABLE",
+    "UNSUPPORTED",
+    "ALREADY_EXISTS",
+    "CANCELLED",
+)
+
+
+class _Forward:
+    """Not a function, so that it stays unbound as a class attribute."""
+
+    def __init__(self, model: str, version: int, dtypes: Mapping[str, Any]) -> None:
+        self._model = model
+        self._version = version
+        try:
+            self._dtypes = {name: dtype_of(spelt) for name, spelt in dtypes.items()}
+        except TypeError as error:
+            raise ConfigError(f"an entry of dtypes {error}") from None
+
+    @functools.cached_property
+    def _tensors(self) -> Tensors:
+        return Tensors()
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        server = backend()
+        arrays = {name: as_array(value) for name, value in batch.items()}
+        for name, dtype in self._dtypes.items():
+            if name not in arrays:
+                raise OutputError(f"dtypes names '{name}', expected one of {list(arrays)}")
+            arrays[name] = cast(arrays[name], dtype)
+        inputs = [self._tensors.write(name, array) for name, array in arrays.items()]
+        gpus = [a.device for a in arrays.values() if isinstance(a, torch.Tensor) and a.is_cuda]
+        device = gpus[0] if gpus else torch.device("cpu")
+        if gpus:
+            torch.cuda.current_stream(device).synchronize()  # the other model has its own stream
+        response = server.InferenceRequest(
+            model_name=self._model,
+            model_version=self._version,
+            inputs=inputs,
+            requested_output_names=[],
+        ).exec()
+        if response.has_error():
+            error = response.error()
+            codes = (name for name in _CODES if getattr(server.TritonError, name) == error.code())
+            raise ForwardedError(self._model, next(codes, "UNKNOWN"), error.message())
+        return {
+            tensor.name(): to_torch(self._tensors.read(tensor, device))
+            for tensor in response.output_tensors()
+        }
+
+
+def forward(
+    model: str, *, version: int = -1, dtypes: Mapping[str, Any] | None = None
+) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """A `predict` that sends every tensor of the batch to `model`, and returns all its outputs.
+
+    A client gets that model's error code. `dtypes` converts tensors on the way, as in
+    `{"attention_mask": "INT64"}`. The default version is the server's choice.
+    """
+    return _Forward(model, version, dtypes or {})
