@@ -1,0 +1,69 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EDITABLE := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/editable
+
+.PHONY: install demo test lint format sanitize test-hosts test-gpu test-pythons perf perf-gpu
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml requirements-dev.txt CMakeLists.txt $(wildcard csrc/*) \
+		$(shell find configs -type f -not -name '*.pyc')
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements-dev.txt
+	command -v cmake >/dev/null || $(BIN)/pip install -q cmake ninja
+	PATH="$(abspath $(BIN)):$$PATH" $(EDITABLE) -e '.[dev]'
+	touch $@
+
+demo: install
+	@$(BIN)/python demo/demo.py
+
+test: lint
+	$(BIN)/pytest --ignore tests/hosts
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i csrc/*
+
+# The kernel tests, against a build with ASan and UBSan. Python itself leaks by design.
+sanitize: install
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/sanitize --log-level=WARNING \
+		-DTRITONBATCH_SANITIZE=ON -DTRITONBATCH_CUDA=OFF -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
+	PATH="$(abspath $(BIN)):$$PATH" cmake --build build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernel=build/sanitize tests/kernel
+
+# PyTriton and TorchServe, which needs Java 17 on PATH.
+test-hosts: $(VENV)/hosts
+	$(BIN)/pytest tests/hosts
+
+$(VENV)/hosts: $(VENV)/installed
+	$(BIN)/pip install -q torchserve==0.12.0 pyyaml
+	touch $@
+
+perf: $(VENV)/hosts
+	$(BIN)/python -m perf $(ONLY)
+
+# These two use $(PYTHON) as it is, with its own torch, and need no network and no Triton.
+test-gpu: build/gpu/built
+	cd build/gpu && $(RUN_UNDER) $(PYTHON) -m pytest --require-gpu $(abspath tests/gpu)
+
+perf-gpu: build/gpu/built
+	cd build/gpu && $(PYTHON) -m perf.gpu
+
+build/gpu/built: CMakeLists.txt $(wildcard csrc/* perf/*.py) $(shell find tritonbatch -name '*.py')
+	cmake -S . -B build/gpu/cmake -DCMAKE_BUILD_TYPE=Release -DTRITONBATCH_CUDA=ON \
+		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" \
+		-Dpybind11_DIR="$$($(PYTHON) -m pybind11 --cmakedir)"
+	cmake --build build/gpu/cmake --parallel
+	rm -rf build/gpu/tritonbatch build/gpu/perf && cp -r tritonbatch perf build/gpu/
+	cmake --install build/gpu/cmake --prefix build/gpu
+	touch $@
