@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from .._tools.server import ToolError
-from . import serve
+from . import bench, check, new, serve
 
-_COMMANDS = {"serve": serve}
+_COMMANDS = {"new": new, "check": check, "serve": serve, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

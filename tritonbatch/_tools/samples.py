@@ -16,7 +16,6 @@ from ..client._arrays import Arrays, to_requests, wire_dtype
 from .pbtxt import decode_text
 from .server import ToolError
 
-MIXED_LENGTHS = "lognormal:3.2,1.0,3,256"
 _WORDS = ["the", "river", "city", "opens", "old", "market", "near", "every", "winter", "train"]
 
 

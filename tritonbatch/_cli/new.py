@@ -1,0 +1,77 @@
+"""Write a config and a model.py that serve as they are.
+
+Nothing is overwritten. A template of several models puts the others beside MODEL_DIR.
+"""
+
+import argparse
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from .._tools.server import ToolError
+
+
+def _templates() -> dict[str, Path]:
+    # An editable install keeps built files apart from the sources, so every part is searched.
+    package = sys.modules["tritonbatch"].__path__
+    configs = (each for part in package for each in Path(part).glob("_templates/*/config.pbtxt"))
+    return {config.parent.name: config.parent for config in sorted(configs)}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    templates = _templates()
+    parser.add_argument("directory", type=Path, metavar="MODEL_DIR", help="such as models/my_model")
+    parser.add_argument(
+        "--template",
+        choices=templates,
+        default="ragged",
+        metavar="NAME",
+        help="default: %(default)s",
+    )
+    parser.epilog = "templates:\n" + "\n".join(
+        f"  {name:9}" + (folder / "config.pbtxt").read_text().partition("\n")[0].lstrip("#")
+        for name, folder in templates.items()
+    )
+
+
+def _files(template: Path, directory: Path) -> dict[Path, str]:
+    """The text for each path. Other models lie under steps/, and are renamed after the new one."""
+    steps = {
+        step.name: step.name.replace(template.name, directory.name, 1)
+        for step in template.glob("steps/*")
+    }
+    files = {}
+    for source in sorted(each for each in template.rglob("*") if each.is_file()):
+        first, *rest = source.relative_to(template).parts
+        if "__pycache__" in rest:
+            continue
+        text = source.read_text()
+        for old, new in steps.items():
+            text = text.replace(f'"{old}"', f'"{new}"')
+        parts = (steps[rest[0]], *rest[1:]) if first == "steps" else (directory.name, first, *rest)
+        files[directory.parent.joinpath(*parts)] = text
+    return files
+
+
+def run(options: argparse.Namespace) -> int:
+    directory = options.directory
+    if directory.name in ("", ".."):
+        directory = directory.resolve()
+    if not re.fullmatch(r"\w[\w.-]*", directory.name, re.ASCII):
+        raise ToolError(
+            f"the name is '{directory.name}', expected letters, digits, '_', '-' or '.'"
+        )
+    files = _files(_templates()[options.template], directory)
+    for path in files:
+        if path.exists() or path.is_symlink():
+            raise ToolError(f"{path} exists already, so nothing was written")
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x") as file:
+            file.write(text)
+        print(f"wrote {path}")
+    print("\nEdit them, and then:")
+    print(f"  tritonbatch check {shlex.quote(str(directory))}")
+    print(f"  tritonbatch serve {shlex.quote(str(directory.parent))}")
+    return 0

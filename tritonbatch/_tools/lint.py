@@ -1,0 +1,147 @@
+"""Finds the mistakes in a config that parses: those Triton refuses, and those it passes over."""
+
+import difflib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .._errors import ConfigError
+from .._spec.config import ModelConfig
+from .._spec.options import OPTION_NAMES, Options, with_parameters
+from .pbtxt import ConfigFile, Finding, read_config
+from .server import ToolError
+
+
+def lint(file: ConfigFile) -> list[Finding]:
+    findings = [*file.findings, *_model(file), *_tensors(file)]
+    if not any(finding.is_error for finding in findings if finding not in file.findings):
+        config = ModelConfig.read(file.config)
+        findings += [*_batching(file, config), *_priority(file, config), *_parameters(file, config)]
+        findings += _ensemble(file)
+    return sorted(findings, key=lambda finding: finding.line)
+
+
+def _model(file: ConfigFile) -> Iterator[Finding]:
+    config, folder = file.config, file.path.resolve().parent
+    if config["name"] != folder.name:
+        problem = (
+            f'the name must be that of the folder. Remove the line, or write: name: "{folder.name}"'
+        )
+        yield Finding(file.line_of("name", config["name"]), problem)
+    if config.get("max_batch_size", 0) < 0:
+        yield Finding(
+            file.line_of("max_batch_size"), "it cannot be negative. Write: max_batch_size: 64"
+        )
+    if not any(each.name.isdigit() for each in folder.iterdir()):
+        yield Finding(0, f"there is no version folder. Put the model's files in {folder.name}/1/")
+    if config.get("platform") == "python":
+        yield Finding(file.line_of("platform"), 'python is no platform. Write: backend: "python"')
+
+
+def _tensors(file: ConfigFile) -> Iterator[Finding]:
+    for kind in ("input", "output"):
+        names = set()
+        for tensor in file.config.get(kind, ()):
+            name, dims = tensor.get("name", ""), tensor.get("dims", [])
+            line = file.line_of(kind, *filter(None, [name]))
+            if not name or name in names:
+                yield Finding(line, f'each {kind} needs a name of its own, as in: name: "x"')
+            names.add(name)
+            if "data_type" not in tensor:
+                yield Finding(line, f"{kind} '{name}' has no type. Add: data_type: TYPE_FP32")
+            if not dims or any(size == 0 or size < -1 for size in dims):
+                problem = f"{kind} '{name}' has dims {dims}, expected sizes from 1 up, or -1"
+                yield Finding(line, f"{problem}. For one value in each row, write: dims: [1]")
+            elif "reshape" in tensor and _size(tensor["reshape"].get("shape", [])) != _size(dims):
+                problem = f"{kind} '{name}' has a reshape of another size than its dims"
+                yield Finding(file.line_of(kind, name, "reshape"), f"{problem}. Make them agree")
+
+
+def _size(dims: list[int]) -> tuple[int, int]:
+    return math.prod(size for size in dims if size > 0), dims.count(-1)
+
+
+def _batching(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
+    if config.ensemble:
+        return
+    if config.max_batch_size == 0:
+        problem = "with no max_batch_size, requests never share a call. Add: max_batch_size: 64"
+        yield Finding(file.line_of("max_batch_size"), problem, False)
+    if is_python(file) and not config.sequence_batching:
+        for word, advice in config.batching_advice():
+            line = file.line_of("input", word) if word in config.inputs else file.line_of(word)
+            yield Finding(line, advice, False)
+    for size in file.config.get("dynamic_batching", {}).get("preferred_batch_size", ()):
+        if not 0 < size <= config.max_batch_size:
+            problem = (
+                f"preferred_batch_size is {size}. Write sizes from 1 to {config.max_batch_size}"
+            )
+            yield Finding(file.line_of("preferred_batch_size"), problem)
+
+
+def _priority(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
+    batching, levels = file.config.get("dynamic_batching", {}), config.levels
+    default = file.line_of("default_priority_level")
+    if levels and not 1 <= config.default_level <= levels:
+        problem = (
+            f"the default level must be from 1 to {levels}. Write: default_priority_level: {levels}"
+        )
+        yield Finding(default or file.line_of("priority_levels"), problem)
+    if config.default_level and not levels:
+        problem = (
+            f"a default level has no effect by itself. Add: priority_levels: {config.default_level}"
+        )
+        yield Finding(default, problem, False)
+    if levels > 1 and batching.get("preserve_ordering"):
+        problem = "it cannot go with priority levels. Remove: preserve_ordering"
+        yield Finding(file.line_of("preserve_ordering"), problem)
+    for level in map(int, batching.get("priority_queue_policy", ())):
+        if not 1 <= level <= levels:
+            problem = f"a policy names level {level} of {levels}. Add: priority_levels: {level}"
+            yield Finding(file.line_of("priority_queue_policy"), problem, bool(levels))
+
+
+def _parameters(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
+    for key, value in config.parameters.items():
+        line = file.line_of("parameters", key)
+        try:
+            with_parameters(Options(), {key: value})
+        except ConfigError as error:
+            yield Finding(line, str(error))
+        close = difflib.get_close_matches(key.lower(), OPTION_NAMES, 1, 0.85)
+        if close and key not in OPTION_NAMES:
+            yield Finding(
+                line, f'"{key}" is no option. If you meant one, write: key: "{close[0]}"', False
+            )
+
+
+def _ensemble(file: ConfigFile) -> Iterator[Finding]:
+    levels: dict[str, int] = {}
+    for name in steps_of(file):
+        try:
+            step = read_config(file.path.resolve().parent.parent / name).config
+        except ToolError as error:
+            yield Finding(
+                file.line_of("model_name", name), f"step '{name}' cannot be read: {error}"
+            )
+            continue
+        if "ensemble_scheduling" not in step:
+            levels[name] = step.get("dynamic_batching", {}).get("priority_levels", 0)
+    most = max(levels.values(), default=0)
+    for name in (name for name, count in levels.items() if count < most):
+        problem = (
+            f"step '{name}' loses priority: it has {levels[name]} levels, and another step {most}. "
+            f"Write in its config: dynamic_batching {{ priority_levels: {most} "
+            f"default_priority_level: {most} }}"
+        )
+        yield Finding(file.line_of("model_name", name), problem, False)
+
+
+def steps_of(file: ConfigFile) -> list[str]:
+    steps: list[Any] = file.config.get("ensemble_scheduling", {}).get("step", [])
+    return list(dict.fromkeys(step.get("model_name", "") for step in steps))
+
+
+def is_python(file: ConfigFile) -> bool:
+    backend = file.config.get("backend") or file.config.get("platform")
+    return backend == "python" or (not backend and any(file.path.parent.glob("[0-9]*/model.py")))
