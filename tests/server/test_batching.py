@@ -243,7 +243,7 @@ def test_warm_up_and_several_instances(served):
     ],
 )
 def test_outputs_are_brought_to_the_configured_form(local, returned, expected):
-    body = f"def predict(self, batch):\n    x = batch['x']\n    return {{'y': {returned}, 'spare': None}}"
+    body = f"def predict(self, b):\n    x = b['x']\n    return {{'y': {returned}, 'spare': None}}"
     result = local("x FP32 [3]", "y FP32 [1]", body).infer({"x": ramp(2, 3)})["y"]
     assert result.dtype == np.float32
     same(result, expected)

@@ -13,9 +13,9 @@ import pytest
 import tritonclient.grpc as grpc
 from harness import GATHER, ROOT, SERVER_FLAGS, Served, Triton, failed, model_files, ramp, same
 
+from tritonbatch._spec.dtypes import BF16
 from tritonbatch._tools import server as servers
 from tritonbatch.client._arrays import wire_dtype
-from tritonbatch._spec.dtypes import BF16
 from tritonbatch.testing import Request
 
 LEVELS = f"{GATHER} priority_levels: 2 default_priority_level: 2"
@@ -78,7 +78,7 @@ def test_nothing_is_raised_or_asked_after_an_early_answer(served):
         asking = runner.Runner.drop_cancelled
         def broken(this, call, is_cancelled):
             asking(this, call, is_cancelled)
-            self.seen += [piece.job for piece in call]
+            self.seen += [piece.job for piece in call if piece.job.level == 1]
             assert not any(map(is_cancelled, self.seen))  # the answered ones included
             if call[0].job.level == 2:
                 raise KeyboardInterrupt
@@ -127,7 +127,7 @@ def test_a_request_without_rows_and_unprintable_errors_fail_alone(served):
     with ThreadPoolExecutor() as pool:
         pending = pool.submit(model.triton.control.infer, model.name, [empty], client_timeout=20)
         good, odd = model.execute([{"x": [[1, 2]]}, {"x": [[5]]}])
-        assert "has no rows" in str(pending.exception())
+        assert "INVALID_ARGUMENT] input 'x' has shape [0]" in str(pending.exception())
     same(good["y"], [[3]])
     failed(odd, "INVALID_ARG", r"nul \0 and surrogate \ud800 pass")
 

@@ -8,6 +8,8 @@ from .dtypes import DType, dtype_of
 
 # The request parameter that repeats Triton's `priority`, which a model cannot see.
 LEVEL_PARAMETER = "priority_level"
+# The output that carries "CODE: message" from a server with no error for a single request.
+ERROR_OUTPUT = "tritonbatch_error"
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class AsyncClient(Settings):
                     headers=dict(self._headers),
                     **message.arguments(self._protocol, config),
                 )
-                return message.read(await self._answer(sending, message.timeout), config)
+                return message.read(await self._answer(sending, message.timeout))
 
         tasks = [asyncio.ensure_future(send(message)) for message in messages]
         try:

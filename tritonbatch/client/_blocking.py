@@ -105,7 +105,7 @@ class Client(Settings):
                     client_timeout=message.timeout,
                     **message.arguments(tritonclient.grpc, self._config),
                 )
-            return message.read(result, self._config)
+            return message.read(result)
         codec = tritonclient.http.InferenceServerClient
         body, size = codec.generate_request_body(
             **message.arguments(tritonclient.http, self._config)
@@ -114,7 +114,7 @@ class Client(Settings):
         extra = {} if size is None else {header: str(size)}
         reply = self._request("POST", "infer", body, extra, message.timeout)
         result = codec.parse_response_body(reply.data, header_length=reply.headers.get(header))
-        return message.read(result, self._config)
+        return message.read(result)
 
     def _request(
         self, method: str, action: str, body: Any, headers: dict[str, str], timeout: float | None

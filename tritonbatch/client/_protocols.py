@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from .._spec.config import ModelConfig
+from .._spec.config import ERROR_OUTPUT, ModelConfig
 from ._arrays import Arrays
 
 _HTTP_CODES = {
@@ -67,7 +67,7 @@ class Message(NamedTuple):
     """One request, in neither protocol's form yet."""
 
     arrays: Arrays
-    outputs: list[str] | None
+    outputs: list[str]
     priority: int
     timeout: float | None
     parameters: dict[str, Any]
@@ -81,15 +81,15 @@ class Message(NamedTuple):
             inputs.append(tensor)
         return {
             "inputs": inputs,
-            "outputs": [
-                protocol.InferRequestedOutput(name) for name in self.outputs or config.outputs
-            ],
+            "outputs": [protocol.InferRequestedOutput(name) for name in self.outputs],
             "priority": self.priority,
             "timeout": self.timeout and max(1, round(self.timeout * 1e6)),
             "parameters": self.parameters or None,
         }
 
-    def read(self, result: Any, config: ModelConfig) -> Arrays:
-        found = {name: result.as_numpy(name) for name in self.outputs or config.outputs}
+    def read(self, result: Any) -> Arrays:
+        found = {name: result.as_numpy(name) for name in self.outputs}
+        if (failure := found.pop(ERROR_OUTPUT, None)) is not None:
+            raise InferenceError(*failure.item().decode().split(": ", 1))
         # tritonclient's arrays are read-only views of the message.
         return {name: np.require(a, requirements="W") for name, a in found.items() if a is not None}

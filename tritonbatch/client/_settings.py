@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._spec.config import LEVEL_PARAMETER, ModelConfig
+from .._spec.config import ERROR_OUTPUT, LEVEL_PARAMETER, ModelConfig
 from .._spec.dtypes import is_count
 from ._arrays import Arrays, to_requests, to_result
 from ._protocols import Address, Message
@@ -114,6 +114,6 @@ class Settings:
             ]
             return results if listed else results[0]
 
-        names = list(wanted) if wanted else None
+        names = [name for name in config.outputs if not wanted or name in (*wanted, ERROR_OUTPUT)]
         arrays = (request for requests, _ in samples for request in requests)
         return [Message(each, names, level, timeout, sent) for each in arrays], finish

@@ -1,0 +1,129 @@
+"""The host for PyTriton: `triton.bind("name", **batched(predict, ...))`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pytriton.model_config import ModelConfig as PyTritonConfig
+from pytriton.model_config import Tensor
+from pytriton.model_config.generator import ModelConfigGenerator
+
+from .._errors import ConfigError
+from .._run.hooks import Hooks
+from .._run.inline import run_inline
+from .._run.job import Job, Link
+from .._run.runner import Runner
+from .._spec.config import ERROR_OUTPUT, ModelConfig, TensorConfig
+from .._spec.declarations import Input, Output
+from .._spec.dtypes import BYTES, dtype_of
+from .._spec.options import Options
+from .._tensors.batch import Batch
+from ._plain import require_inline
+
+__all__ = ["batched"]
+
+
+class _Ragged(tuple[int, ...]):
+    """The shape of an input that is to get `allow_ragged_batch`."""
+
+
+@functools.cache
+def _teach_ragged() -> None:
+    """PyTriton's Tensor has no ragged flag, so its config writer learns to set one for our shapes.
+
+    Other models' configs come out as before.
+    """
+    write = ModelConfigGenerator.get_config
+
+    def get_config(generator: Any) -> Any:
+        config = write(generator)
+        for entry, spec in zip(
+            config.get("input", ()), generator._config.inputs or (), strict=True
+        ):
+            if isinstance(spec.shape, _Ragged):
+                entry["allow_ragged_batch"] = True
+        return config
+
+    ModelConfigGenerator.get_config = get_config
+
+
+def _described(tensors: Sequence[Any]) -> dict[str, TensorConfig]:
+    described = {}
+    for tensor in tensors:
+        if not tensor.name:
+            raise ConfigError(f"{tensor} has no name. Add: name=...")
+        dtype = BYTES if tensor.dtype in (bytes, np.bytes_) else dtype_of(tensor.dtype)
+        dims = tuple(tensor.shape)
+        described[tensor.name] = TensorConfig(
+            tensor.name, dtype, dims, dims, bool(tensor.optional), ragged=-1 in dims
+        )
+    return described
+
+
+def _answer(job: Job) -> dict[str, Any]:
+    if job.outputs is None:
+        # An exception would fail the whole list, with a traceback for every client.
+        text = ": ".join(job.error or ()).encode(errors="backslashreplace")
+        return {ERROR_OUTPUT: np.array([[text]], dtype=object)}
+    # PyTriton looks at the first element of an object array, even of an empty one.
+    return {
+        name: array.astype("S1") if array.dtype == object and not array.size else array
+        for name, array in job.outputs.items()
+    }
+
+
+def batched(
+    predict: Callable[[Batch], Any],
+    input_tensors: Sequence[Tensor],
+    output_tensors: Sequence[Tensor],
+    config: PyTritonConfig | None = None,
+    *,
+    inputs: Mapping[str, Input] | None = None,
+    outputs: Mapping[str, Output] | None = None,
+    options: Options | None = None,
+    device: str | torch.device = "cpu",
+    check: Callable[[Batch], Any] | None = None,
+    preprocess: Callable[[Batch], Mapping[str, Any]] | None = None,
+    postprocess: Callable[[Any, Batch], Any] | None = None,
+) -> dict[str, Any]:
+    """The keyword arguments of `Triton.bind` for a function of one padded batch.
+
+    The tensors and `config` are PyTriton's own; the rest is as for `tb.Batcher`. PyTriton has no
+    error for one request of a list, so a failed request gets the output `tritonbatch_error` and no
+    other. `tritonbatch.client` raises it as an InferenceError.
+    """
+    config = config or PyTritonConfig()
+    if config.decoupled or not config.batching:
+        raise ConfigError("batched() needs a ModelConfig with batching=True and decoupled=False")
+    described = ModelConfig(
+        max_batch_size=config.max_batch_size,
+        inputs=_described(input_tensors),
+        outputs=_described(output_tensors),
+        levels=config.batcher.priority_levels,
+        default_level=config.batcher.default_priority_level,
+    )
+    hooks = Hooks(predict=predict, check=check, preprocess=preprocess, postprocess=postprocess)
+    runner = require_inline(Runner(described, hooks, inputs, outputs, options, device), "PyTriton")
+
+    def infer(requests: list[Any]) -> list[dict[str, Any]]:
+        runner.device.activate()
+        jobs = [Job(request, dict(request.data)) for request in requests]
+        for job, request in zip(jobs, requests, strict=True):
+            job.parameters = request.parameters or {}
+            job.wanted = getattr(request, "requested_output_names", None) or None
+        run_inline(runner, jobs, Link())
+        return [_answer(job) for job in jobs]
+
+    _teach_ragged()
+    return {
+        "infer_func": infer,
+        "inputs": [
+            dataclasses.replace(each, shape=_Ragged(each.shape)) if -1 in each.shape else each
+            for each in input_tensors
+        ],
+        "outputs": [*output_tensors, Tensor(name=ERROR_OUTPUT, dtype=object, shape=(1,))],
+        "config": config,
+    }

@@ -1,0 +1,121 @@
+"""The host for TorchServe. A handler script ends with `handle = handler(globals())`."""
+
+import json
+import traceback
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._errors import Failure, RequestError
+from .._run.inline import run_inline
+from .._run.job import Job, Link
+from .._run.runner import Runner
+from .._run.script import load_script, namespace_of
+from .._spec.config import ModelConfig
+from ._bodies import JSON, read_body, write_body
+from ._plain import require_inline
+
+__all__ = ["handler"]
+
+_DEFAULT_MAX_ROWS = 1024
+_STATUS = {"INVALID_ARG": 400, "UNAVAILABLE": 503}
+_OUTPUT = "output"
+
+
+class _Handler:
+    def __init__(self, script: Mapping[str, Any], context: Any) -> None:
+        properties = context.system_properties
+        gpu = properties.get("gpu_id")
+        device = torch.device(
+            "cpu" if gpu is None or not torch.cuda.is_available() else f"cuda:{gpu}"
+        )
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self._hooks = load_script(script, properties["model_dir"], device, [_OUTPUT])
+        settings = (context.model_yaml_config or {}).get("tritonbatch") or {}
+        config = ModelConfig(
+            name=context.model_name,
+            max_batch_size=_DEFAULT_MAX_ROWS,
+            parameters={key: str(value) for key, value in settings.items()},
+        )
+        inputs, outputs, options = (script.get(name) for name in ("inputs", "outputs", "options"))
+        runner = Runner(config, self._hooks, inputs, outputs, options, device)
+        self._runner = require_inline(runner, "TorchServe")
+        names = list(runner.signature.inputs)
+        self._input = names[0] if len(names) == 1 and not self._hooks.preprocess else "input"
+
+    def __call__(self, data: list[dict[str, Any]], context: Any) -> list[Any]:
+        jobs = [self._read(row, context.get_all_request_header(i)) for i, row in enumerate(data)]
+        run_inline(self._runner, jobs, Link())
+        bodies = []
+        for index, job in enumerate(jobs):
+            status, body, content_type = self._write(job)
+            context.set_response_status(status, "", index)
+            context.set_response_content_type(index, content_type)
+            bodies.append(body)
+        return bodies
+
+    def _read(self, row: dict[str, Any], headers: Mapping[str, Any]) -> Job:
+        key = "data" if row.get("data") is not None else "body"
+        sent = {name.lower(): value for name, value in headers.items() if isinstance(value, str)}
+        own = headers.get(key)  # a part of a form has a content type of its own
+        content_type = (own.get("content-type") if isinstance(own, dict) else "") or sent.get(
+            "content-type", ""
+        )
+        content_type = content_type.partition(";")[0].strip().lower()
+        accept = sent.get("accept", "*/*")
+        job = Job(None, {})
+        job.parameters = {
+            **{
+                name: sent[name.lower()]
+                for name in self._runner.options.group_by
+                if name.lower() in sent
+            },
+            "content_type": content_type or JSON,
+            "accept": JSON if "*" in accept or "," in accept else accept,
+        }
+        body = row.get(key)
+        try:
+            if not self._hooks.read:
+                job.inputs = read_body(body, content_type, self._input)
+                return job
+            if content_type == JSON and not isinstance(body, bytes | bytearray):
+                body = json.dumps(body)  # TorchServe has parsed it, and input_fn expects the text
+            job.inputs = {
+                "body": np.array([bytes(body) if isinstance(body, bytearray) else body], object)
+            }
+        except RequestError as error:
+            job.fail("INVALID_ARG", str(error))
+        return job
+
+    def _write(self, job: Job) -> tuple[int, Any, str]:
+        accept = job.parameters["accept"]
+        if job.outputs is not None:
+            try:
+                if not self._hooks.write:
+                    return 200, *write_body(job.outputs, accept)
+                body = job.outputs.get(_OUTPUT)
+                if isinstance(body, list) and len(body) == 1 and isinstance(body[0], bytes | str):
+                    encoded = body[0] if isinstance(body[0], bytes) else body[0].encode()
+                    return 200, encoded, accept if accept.isascii() else JSON
+                return 200, *write_body(job.outputs, accept)
+            except Exception:
+                self._runner.log.error(f"a response could not be built\n{traceback.format_exc()}")
+        code, message = job.error or Failure("INTERNAL", "no response; see the server's log")
+        return _STATUS.get(code, 500), json.dumps({"code": code, "error": message}), JSON
+
+
+def handler(functions: ModuleType | Mapping[str, Any]) -> Callable[[Any, Any], Any]:
+    """TorchServe's `handle` function for a script of plain functions, as `tb.script` takes."""
+    script = namespace_of(functions)
+    loaded: list[_Handler] = []
+
+    def handle(data: Any, context: Any) -> Any:
+        if not loaded:
+            loaded.append(_Handler(script, context))
+        return None if data is None else loaded[0](data, context)  # None is the call to load
+
+    return handle
