@@ -1,6 +1,8 @@
 // Allocates result arrays, and fills them with the host kernel.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <deque>
 
@@ -13,6 +15,17 @@ constexpr int64_t kAlignment = 64;
 // Smaller buffers are served as fast by malloc, and smaller copies end before a GIL hand-over does.
 constexpr int64_t kLargeBytes = 256 << 10;
 constexpr int64_t kPoolBytes = 256 << 20;
+
+// Only advice: it means fewer faults and TLB misses where the system follows it.
+inline void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  if (bytes < skip + kHugePage) return;
+  madvise(static_cast<uint8_t*>(data) + skip, (bytes - skip) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
 
 // Saves the page faults of large fresh buffers. A buffer comes back only when the last array or
 // tensor that shares it is gone, so nothing still held is ever overwritten. The GIL guards it.
@@ -39,6 +52,7 @@ class Pool {
     bytes = plus(bytes, bytes / 8) / kAlignment * kAlignment;  // headroom for the next batch
     void* data = std::aligned_alloc(kAlignment, bytes);
     if (!data) throw std::bad_alloc();
+    advise_huge_pages(data, bytes);
     return {data, bytes};
   }
 

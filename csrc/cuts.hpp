@@ -45,7 +45,8 @@ struct Item {
 };
 
 using Span = std::array<int64_t, 3>;  // item, first row, end row
-using Call = std::vector<Span>;
+// A call's items in ascending order, with their first rows and their end rows.
+using Call = std::array<Shape, 3>;
 
 class Cutter {
  public:
@@ -64,8 +65,9 @@ class Cutter {
     return load(all);
   }
 
-  // The cheapest calls and their total cost. `most_elements` and `most_seconds` are soft limits:
-  // a single row may exceed them. The result is exact up to kExactRows rows.
+  // The cheapest calls, in the order of their first items, and their total cost. `most_elements`
+  // and `most_seconds` are soft limits: a single row may exceed them. The result is exact up to
+  // kExactRows rows.
   std::pair<std::vector<Call>, double> cut(const std::vector<Item>& items, const Cost& cost,
                                            double most_elements, double most_seconds) const {
     const auto fits = [&](const Group& group, const Load& size) {
@@ -99,12 +101,18 @@ class Cutter {
     }
     std::vector<Call> calls;
     for (size_t i = 0; i < count; i = next[i]) {
-      Call& call = calls.emplace_back();
+      std::vector<Span> spans;
       for (size_t row = points[i]; row < points[next[i]]; ++row) {
-        if (call.empty() || call.back()[0] != rows[row][0]) call.push_back(rows[row]);
-        call.back()[2] = rows[row][2];
+        if (spans.empty() || spans.back()[0] != rows[row][0]) spans.push_back(rows[row]);
+        spans.back()[2] = rows[row][2];
+      }
+      std::sort(spans.begin(), spans.end());
+      Call& call = calls.emplace_back();
+      for (const Span& span : spans) {
+        for (int k = 0; k < 3; ++k) call[k].push_back(span[k]);
       }
     }
+    std::sort(calls.begin(), calls.end());
     return {std::move(calls), best[0]};
   }
 

@@ -26,6 +26,12 @@ inline void fill(uint8_t* target, int64_t bytes, uint64_t pad) {
   std::memcpy(target + done, &pad, bytes - done);
 }
 
+// For a source whose last axis is strided: a size known at compile time spares a call per element.
+template <int kSize>
+void pick(const uint8_t* source, int64_t stride, int64_t count, uint8_t* target) {
+  for (int64_t i = 0; i < count; ++i) std::memcpy(target + i * kSize, source + i * stride, kSize);
+}
+
 // Writes the `bytes` of the target that `axis` spans.
 inline void write_axis(const Block& block, const Axis* axes, int axis, const uint8_t* source,
                        uint8_t* target, int64_t bytes) {
@@ -33,7 +39,11 @@ inline void write_axis(const Block& block, const Axis* axes, int axis, const uin
   const int64_t step = axis == 0 ? 1 : bytes / at.padded;
   const int64_t real = at.count * step;
   uint8_t* data = block.left ? target + (bytes - real) : target;
-  if (axis > 0) {
+  const bool elementwise = axis == 1 && source && axes[0].count == step;
+  if (elementwise && step <= 8 && (step & (step - 1)) == 0) {
+    const auto copy = step == 1 ? pick<1> : step == 2 ? pick<2> : step == 4 ? pick<4> : pick<8>;
+    copy(source, at.stride, at.count, data);
+  } else if (axis > 0) {
     for (int64_t i = 0; i < at.count; ++i) {
       const uint8_t* entry = source ? source + i * at.stride : nullptr;
       write_axis(block, axes, axis - 1, entry, data + i * step, step);

@@ -1,9 +1,28 @@
 """Fixtures. The heavy imports are inside them, so the kernel and GPU tests need only torch."""
 
+import importlib.util
 import itertools
 import logging
+import sys
+from pathlib import Path
 
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernel", help="a folder with another build of the kernel, to test instead")
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--kernel"):
+        import tritonbatch
+
+        (path,) = Path(folder).glob("_kernel*.so")
+        spec = importlib.util.spec_from_file_location("tritonbatch._kernel", path)
+        assert spec.name not in sys.modules
+        tritonbatch._kernel = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(tritonbatch._kernel)
 
 
 @pytest.fixture(scope="session")

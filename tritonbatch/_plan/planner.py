@@ -10,7 +10,8 @@ from .cost import Cost, CostModel
 
 # For each input: elements per position, number of variable axes, bytes per position, packed.
 Geometry = tuple[tuple[int, int, int, bool], ...]
-# For each call, the `[item, first row, end row]` that it holds.
+# For each call three lists: its items in ascending order, their first rows and their end rows.
+# The calls are in the order of their first items.
 Plan = list[list[list[int]]]
 
 _CLEAR_SHARE = 0.1  # cutting must save this share of the time
@@ -90,7 +91,10 @@ class Planner:
             if plain - cost.seconds(rows, real) < cost.fixed + _CLEAR_SECONDS:
                 return None
         else:
-            parts = ([_Row(end - at, items[i].size) for i, at, end in call] for call in fewest)
+            parts = (
+                [_Row(end - first, items[i].size) for i, first, end in zip(*call, strict=True)]
+                for call in fewest
+            )
             plain = sum(cost.seconds(*cutter.load(call)[:2]) for call in parts)
         cheapest, seconds = cutter.cut(items, cost, self._ceiling, math.inf)
         return cheapest if plain - seconds > max(_CLEAR_SHARE * plain, _CLEAR_SECONDS) else fewest

@@ -134,7 +134,7 @@ class Preemptive:
                 break
         plan = planner.slices(window, window[0].group.layout.geometry)
         call = []
-        chosen = min(sorted(spans) for spans in plan)
+        chosen = list(zip(*plan[0], strict=True))
         for index, first, end in chosen:
             piece, entry = window[index], owners[index]
             call.append(piece.cut(first, end))

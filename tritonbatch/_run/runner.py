@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._plan.planner import Plan, Planner
+from .._plan.planner import Planner
 from .._spec.config import ModelConfig
 from .._spec.declarations import Input, Output
 from .._spec.options import Options
@@ -113,7 +113,12 @@ class Runner:
     def plan(self, pieces: list[Piece]) -> list[list[Piece]]:
         """The calls for pieces of one group."""
         plan = self.planner.plan(pieces, pieces[0].group.layout.geometry)
-        return [pieces] if plan is None else apply_plan(plan, pieces)
+        if plan is None:
+            return [pieces]
+        return [
+            [pieces[i].cut(first, end) for i, first, end in zip(*call, strict=True)]
+            for call in plan
+        ]
 
     def drop_cancelled(self, call: list[Piece], is_cancelled: Any) -> None:
         """Fails the call's cancelled requests, unless asking would cost more than it can spare."""
@@ -207,9 +212,3 @@ class Runner:
             batch.context = context
         results = self._hooks.predict(batch)
         return self._hooks.postprocess(results, batch) if self._hooks.postprocess else results
-
-
-def apply_plan(plan: Plan, pieces: list[Piece]) -> list[list[Piece]]:
-    """The plan's calls, with their pieces and among themselves in the order of `pieces`."""
-    calls = sorted(sorted(call) for call in plan)
-    return [[pieces[index].cut(first, end) for index, first, end in call] for call in calls]

@@ -29,7 +29,9 @@ def to_torch(array: Array) -> Any:
     """A tensor that shares the array's memory where it can. Object arrays stay as they are."""
     if isinstance(array, torch.Tensor) or array.dtype.kind == "O":
         return array
-    return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))
+    flags = array.flags
+    usable = flags.aligned and flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if usable else array.copy())
 
 
 def dense_copy(array: Array) -> Array:

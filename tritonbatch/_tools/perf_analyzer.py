@@ -19,8 +19,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tritonclient.utils import serialize_bf16_tensor
-
 from .._spec.config import LEVEL_PARAMETER, ModelConfig
 from .._spec.dtypes import BF16, BYTES
 from ..client._arrays import Arrays
@@ -104,7 +102,7 @@ def _entry(array: Any, dtype: Any) -> dict[str, Any]:
     if dtype is BYTES:
         raw = b"".join(struct.pack("<I", len(item)) + item for item in array.flat)
     else:
-        raw = serialize_bf16_tensor(array).item() if dtype is BF16 else array.tobytes()
+        raw = (BF16.store(array) if dtype is BF16 else array).tobytes()
     return {"content": {"b64": base64.b64encode(raw).decode()}, "shape": list(array.shape)}
 
 
@@ -118,16 +116,21 @@ class Load:
     concurrency: int
     priority: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
+    requests: int = 0  # send this many, the same for every model, instead of running for a time
 
     def arguments(self, seconds: float, report: Path) -> list[str]:
         address = Address.parse(self.url)
         words = ["-m", self.model, "-u", address.place, "-i", "grpc" if address.grpc else "http"]
         words += ["--input-data", str(self.input_file), "-f", str(report), "--async"]
         words += ["--concurrency-range", str(self.concurrency), "--max-threads", "1"]
-        # It reports the mean of three windows, each a fifth longer than asked. With this loose a
-        # test of stability it takes the first three that hold any answers.
-        words += ["--measurement-interval", str(max(1, round(seconds * 1000 / 3.6)))]
-        words += ["--stability-percentage", "999", "--max-trials", "30"]
+        if self.requests:
+            words += ["--request-count", str(self.requests)]
+            words += ["--profile-export-file", str(report.with_suffix(".json"))]
+        else:
+            # It reports the mean of three windows, each a fifth longer than asked. With this loose
+            # a test of stability it takes the first three that hold any answers.
+            words += ["--measurement-interval", str(max(1, round(seconds * 1000 / 3.6)))]
+            words += ["--stability-percentage", "999", "--max-trials", "30"]
         if address.grpc and address.secure:
             words.append("--ssl-grpc-use-ssl")
         if self.priority:
@@ -182,6 +185,12 @@ def _result(load: Load, process: Any, report: Path, log: Path, limit: float) -> 
     with report.open() as file:
         row = next(csv.DictReader(file))
     latencies = (float(row[f"p{percent} latency"]) / 1000 for percent in (50, 95, 99))
-    return Result(
-        load.model, load.concurrency, load.priority, float(row["Inferences/Second"]), *latencies
-    )
+    throughput = float(row["Inferences/Second"])
+    if load.requests:
+        # Its own figure counts whole seconds, so take the first and the last of its timestamps.
+        sent = json.loads(report.with_suffix(".json").read_text(errors="replace"), strict=False)[
+            "experiments"
+        ][0]["requests"]
+        last = max(each["response_timestamps"][-1] for each in sent)
+        throughput = len(sent) * 1e9 / (last - min(each["timestamp"] for each in sent))
+    return Result(load.model, load.concurrency, load.priority, throughput, *latencies)

@@ -1,6 +1,7 @@
 """`tb.forward`: a `predict` that hands the padded batch to another model on the same server."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,6 +21,22 @@ _CODES = (
     "ALREADY_EXISTS",
     "CANCELLED",
 )
+
+# Triton's own words for a full queue, an expired request and a model that is not loaded.
+_UNAVAILABLE = re.compile(r"Exceeds maximum queue size|Request timeout expired| is not ready")
+
+
+def _forwarded(model: str, error: Any) -> ForwardedError:
+    kinds, text = backend().TritonError, error.message()
+    code = next((name for name in _CODES if getattr(kinds, name) == error.code()), "UNKNOWN")
+    if code == "INTERNAL":
+        # Before r25.04 the server makes every code INTERNAL, and only the text can tell.
+        named, _, rest = text.partition(": ")
+        if named in _CODES:
+            code, text = named, rest
+        elif _UNAVAILABLE.search(text[:200]):
+            code = "UNAVAILABLE"
+    return ForwardedError(model, code, text)
 
 
 class _Forward:
@@ -56,9 +73,7 @@ class _Forward:
             requested_output_names=[],
         ).exec()
         if response.has_error():
-            error = response.error()
-            codes = (name for name in _CODES if getattr(server.TritonError, name) == error.code())
-            raise ForwardedError(self._model, next(codes, "UNKNOWN"), error.message())
+            raise _forwarded(self._model, response.error())
         return {
             tensor.name(): to_torch(self._tensors.read(tensor, device))
             for tensor in response.output_tensors()

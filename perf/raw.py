@@ -1,0 +1,39 @@
+"""Raw text and JPEGs through perf_analyzer, against a model.py that decodes request by request."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tritonbatch._tools.perf_analyzer import Load
+from tritonbatch._tools.samples import generate
+from tritonbatch.client import Client
+
+from .decoding import photos
+from .rounds import Figure, mixed_lengths, ratio
+from .serving import add_model, input_file, race, require_same_answers, serve, workspace
+
+
+def run() -> Iterator[Figure]:
+    with workspace() as home:
+        for kind, example in (("text", "text_embed"), ("image", "image_class")):
+            add_model(home, kind, example)
+            add_model(home, f"{kind}_loop", example, f"{kind}.py")
+        with serve(home) as server:
+            url = server.url("grpc")
+            with Client(url, "text") as client:
+                texts = generate(client._config, mixed_lengths(256))
+            require_same_answers([(url, "text_loop"), (url, "text")], texts[:16], "embedding")
+            images = [{"image": np.array([[file]], object)} for file in photos(16)]
+            for kind, samples, callers, work in (
+                ("text", texts, 64, "text to embedding (MiniLM)"),
+                ("image", images, 16, "JPEG to class (ResNet-50)"),
+            ):
+                path = input_file(home, url, kind, samples)
+                found = race(
+                    {
+                        n: Load(url, n, path, callers, requests=4 * callers)
+                        for n in (kind, f"{kind}_loop")
+                    },
+                    5,
+                )
+                yield ratio(f"{work}, against the loop", found[kind], found[f"{kind}_loop"])

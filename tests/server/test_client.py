@@ -1,0 +1,173 @@
+import asyncio
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from harness import Served, failed, model_files, ramp, same
+
+from tritonbatch._tools.server import free_ports
+from tritonbatch.client import AsyncClient, Client, InferenceError
+
+BODY = """
+inputs = {"ids": tb.Input(lengths="n", bounds=(0, 9999)), "text": tb.Input(default="")}
+outputs = {"twice": tb.Output(like="ids")}
+def check(self, request):
+    note(request, **request.parameters)
+def predict(self, batch):
+    time.sleep(1.0 * (batch["ids"] == 9999).any().item())
+    return {"twice": batch["ids"] * 2, "length": batch["n"], "echo": batch["text"]}
+def execute(self, requests):
+    (HERE / "timeout").write_text(str(requests[0].timeout()))
+    return super().execute(requests)
+"""
+
+
+class Blocking:
+    """An AsyncClient behind the interface of Client."""
+
+    def __init__(self, *arguments, **options):
+        self.client = AsyncClient(*arguments, **options)
+        self.loop = asyncio.new_event_loop()
+
+    def infer(self, *arguments, **options):
+        return self.loop.run_until_complete(self.client.infer(*arguments, **options))
+
+    def close(self):
+        self.loop.run_until_complete(self.client.close())
+        self.loop.close()
+
+
+@pytest.fixture(scope="module")
+def model(triton):
+    files = model_files(
+        "ids INT32 [-1]; text BYTES [1] optional: true",
+        "twice INT32 [-1]; length INT64 [1]; echo BYTES [1]",
+        BODY,
+        max_batch_size=16,
+        batching="priority_levels: 3 default_priority_level: 2",
+    )
+    directory = triton.load(*files)
+    yield Served(triton, directory)
+    triton.control.unload_model(directory.name)
+
+
+@pytest.fixture(params=[(k, p) for k in (Client, Blocking) for p in ("grpc", "http")], ids=str)
+def connect(request, model):
+    kind, protocol = request.param
+    clients = []
+    model.calls()
+
+    def make(name=model.name, url=None, **options):
+        clients.append(kind(url or model.triton.server.url(protocol), name, **options))
+        return clients[-1]
+
+    make.protocol = protocol
+    yield make
+    for client in clients:
+        client.close()
+
+
+def test_lists_strings_and_tensors_take_the_config_s_types(connect, model):
+    client = connect()
+    result = client.infer({"ids": [[1], [2], [3]], "text": ["a", "é\0", b"\xff"]})
+    assert result["echo"].tolist() == [[b"a"], ["é\0".encode()], [b"\xff"]]
+    assert model.calls() == [{"ids": [3, 1], "text": [3, 1]}]
+    result = client.infer({"ids": torch.tensor([4, 5]), "text": "one"}, outputs=["twice"])
+    assert list(result) == ["twice"]
+    assert result["twice"].dtype == np.int32
+    result["twice"] += 1
+    same(result["twice"], [[9, 11]])
+
+
+def test_a_large_batch_is_cut_and_rejoined_in_order(connect, model):
+    ids = ramp(100, 3, dtype=np.int64)
+    same(connect(concurrency=3).infer({"ids": ids})["twice"], ids * 2)
+    assert sorted(call["ids"][0] for call in model.calls()) == [4] + [16] * 6
+
+
+def test_samples_of_different_lengths(connect):
+    rows = [[1, 2, 3], [4], [5], [6, 7]]
+    client = connect()
+    result = client.infer({"ids": rows})
+    assert [row.tolist() for row in result["twice"]] == [[2 * n for n in row] for row in rows]
+    same(result["length"], [[3], [1], [1], [2]])
+    results = client.infer([{"ids": row} for row in rows])
+    assert [each["length"].item() for each in results] == [3, 1, 1, 2]
+    assert client.infer([]) == []
+
+
+def test_settings_come_from_the_constructor_or_the_call(connect, model):
+    client = connect(priority="bulk", levels={"bulk": 3}, timeout=30, parameters={"a": 1, "b": "x"})
+    timeouts = []
+    for options in ({}, {"priority": 1, "timeout": 20, "parameters": {"b": True}}):
+        client.infer({"ids": [1]}, **options)
+        timeouts.append((model.directory / "timeout").read_text())
+    seen = [(call["priority_level"], call["a"], call["b"]) for call in model.calls()]
+    assert seen == [(3, 1, "x"), (1, 1, True)]
+    assert timeouts == ["30000000", "20000000"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "words"),
+    [
+        ({"ids": [1]}, {"priority": 5}, "5, expected a level from 1 to 3"),
+        ({"ids": [1]}, {"priority": -1}, "from 1 to 3"),
+        ({"ids": [1]}, {"priority": "now"}, "a key of levels"),
+        ({"ids": [1]}, {"outputs": ["nope"]}, "'nope'"),
+        ({"ids": [1.5]}, {}, "'ids' holds float values, expected INT32"),
+        ({"ids": [2**31]}, {}, "'ids' holds values that do not fit INT32"),
+        ({"ids": [[[1]]]}, {}, r"\[1, 1, 1\], expected \[rows, -1\]"),
+        ({"ids": [1], "text": [7]}, {}, "'text' holds a value of type int"),
+        ({"ids": [[1], [2]], "text": "a"}, {}, "rows"),
+        ({"idz": [1]}, {}, "'idz'"),
+        ({}, {}, "'ids' is missing"),
+    ],
+)
+def test_mistakes_are_refused_before_sending(model, inputs, options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        model.client.infer(inputs, **options)
+
+
+def test_errors_have_the_same_codes_everywhere(connect):
+    def error(make):
+        with pytest.raises(InferenceError) as caught:
+            make()
+        return caught.value
+
+    failed(error(lambda: connect().infer({"ids": [[1]] * 40 + [[-1]]})), "INVALID_ARG", "holds -1")
+    failed(error(lambda: connect().infer({"ids": [9999]}, timeout=0.1)), "DEADLINE_EXCEEDED")
+    assert "absent" in error(lambda: connect("absent").infer({})).message
+    nowhere = f"{connect.protocol}://127.0.0.1:{free_ports(1)[0]}"
+    failed(error(lambda: connect(url=nowhere).infer({})), "UNAVAILABLE")
+
+
+def test_the_level_travels_natively_too(served):
+    policy = "priority_queue_policy { key: 3 value { default_timeout_microseconds: 1000 } }"
+    batching = f"priority_levels: 3 default_priority_level: 1 {policy}"
+    body = "def predict(self, batch):\n    time.sleep(0.5)\n    return {'y': batch['x']}"
+    model = served("x FP32 [1]", "y FP32 [1]", body, batching=batching, max_batch_size=1)
+    for protocol in ("grpc", "http"):
+        with Client(model.triton.server.url(protocol), model.name) as client:
+            same(client.infer({"x": [1, 2]}, 2)["y"], [[1], [2]])
+            with pytest.raises(InferenceError, match="timeout expired"):  # Triton's own queue
+                client.infer({"x": [1, 2, 3]}, 3)
+
+
+def test_a_bad_url_is_refused():
+    with pytest.raises(ValueError, match="grpc://host:port"):
+        Client("localhost:8001", "m")
+
+
+def test_the_client_and_help_do_not_import_torch():
+    code = """
+import contextlib, sys, tritonbatch.client
+from tritonbatch._cli.main import main
+for command in ([], ["new"], ["check"], ["serve"], ["bench"]):
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+sys.exit("torch" in sys.modules)
+"""
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout.count("usage: tritonbatch")) == (0, 5), ran.stderr

@@ -1,0 +1,297 @@
+import io
+import json
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import Served, calls_in, failed, model_files, same, until, write_model
+from PIL import Image
+
+from tritonbatch.testing import LocalModel, Request
+
+HOOKED = """
+inputs = {"text": tb.Input(decode=tb.decode.text()), "ids": tb.Input(mask="m", bounds=(0, 127))}
+outputs = {"codes": tb.Output(like="ids", pad=-1)}
+options = tb.Options(max_rows=4, plan="single")
+def check(self, request):
+    if request.parameters.get("key") == "wrong":
+        raise tb.RequestError("wrong key")
+def preprocess(self, rows):
+    note({}, texts=len(rows["text"]))
+    for text, context in zip(rows["text"], rows.context):
+        assert "text" not in context, "a retry starts afresh"
+        context["text"] = text
+        if text == "pre":
+            raise tb.RequestError("refused early")
+    return {"ids": [[ord(letter) for letter in text] for text in rows["text"]]}
+def predict(self, batch):
+    note(batch)
+    assert not (batch["ids"] == ord("!")).any()
+    return batch["ids"]
+def postprocess(self, ids, batch):
+    texts = [context["text"] for context in batch.context]
+    assert "post" not in texts
+    return {"codes": ids, "upper": [text.upper() for text in texts]}
+"""
+
+
+def test_hooks_see_many_rows_and_context_follows_each_row(deploy):
+    model = deploy("text BYTES [1]", "codes INT32 [-1]; upper BYTES [1]", HOOKED)
+    first, second = model.execute(
+        [{"text": ["long text", "a", "bc"]}, {"text": ["d", "very long", "e"]}]
+    )
+    assert first["upper"].tolist() == [[b"LONG TEXT"], [b"A"], [b"BC"]]
+    assert second["upper"].tolist() == [[b"D"], [b"VERY LONG"], [b"E"]]
+    same(first["codes"], [list(b"long text"), [97] + [-1] * 8, [98, 99] + [-1] * 7])
+    hook, *calls = model.calls()
+    assert hook == {"texts": 6}
+    assert sorted(call["ids"] for call in calls) == [[2, 9], [4, 2]]
+
+
+def test_a_failure_in_any_hook_costs_only_its_request(deploy):
+    model = deploy("text BYTES [1]", "codes INT32 [-1]; upper BYTES [1]", HOOKED)
+    texts = (
+        ["ok"],
+        ["a", b"\xff\xfe", "b"],
+        ["x", "pre"],
+        ["!"],
+        ["post"],
+        ["y", "é"],
+        ["fine", "z"],
+    )
+    requests = [
+        *({"text": text} for text in texts),
+        Request({"text": "k"}, parameters={"key": "wrong"}),
+    ]
+    ok, undecodable, pre, raised, post, outside, fine, unchecked = model.execute(requests)
+    assert (ok["upper"].tolist(), fine["upper"].tolist()) == ([[b"OK"]], [[b"FINE"], [b"Z"]])
+    failed(undecodable, "INVALID_ARG", "'text', row 1", "0xFF", "UTF-8")
+    failed(pre, "INVALID_ARG", "refused early")
+    failed(raised, "INTERNAL", "AssertionError")
+    failed(post, "INTERNAL", "AssertionError")
+    failed(outside, "INVALID_ARG", "row 1", "holds 233")
+    failed(unchecked, "INVALID_ARG", "wrong key")
+    assert all(result.code == "INVALID_ARG" for result in model.execute([{"text": "pre"}] * 3))
+    assert model.infer({"text": "next"})["upper"].item() == b"NEXT"
+
+
+def png(width, height, colour):
+    file = io.BytesIO()
+    Image.new("RGB", (width, height), (colour,) * 3).save(file, "PNG")
+    return file.getvalue()
+
+
+def test_the_output_hook_gets_each_image_s_first_size(deploy):
+    body = """
+    inputs = {"image": tb.Input(decode=tb.decode.image((32, 32)))}
+    options = tb.Options(allowed_rows=[2])
+    def predict(self, batch):
+        note(batch)
+        return batch["image"][:, 0, 0, 0]
+    def postprocess(self, shade, batch):
+        return {"shade": shade, "size": [each["image"]["size"] for each in batch.context]}
+    """
+    model = deploy("image BYTES [1]", "shade UINT8 [1]; size INT32 [2]", body)
+    requests = [
+        {"image": [png(40, 30, 1), png(90, 60, 2)]},
+        {"image": [b"junk"]},
+        {"image": [png(5, 7, 3)]},
+    ]
+    first, junk, last = model.execute(requests)
+    assert (first["size"].tolist(), first["shade"].tolist()) == ([[30, 40], [60, 90]], [[1], [2]])
+    assert (last["size"].tolist(), last["shade"].tolist()) == ([[7, 5]], [[3]])
+    failed(junk, "INVALID_ARG", "'image', row 0", "JPEG, PNG or WebP")
+    assert model.calls() == [{"image": [2, 3, 32, 32]}] * 2
+
+
+def test_images_without_a_size_are_padded(local):
+    body = """
+    inputs = {"image": tb.Input(decode=tb.decode.image(), mask="m")}
+    outputs = {"red": tb.Output(like="image")}
+    def predict(self, batch):
+        note(batch)
+        return {"red": batch["image"][:, 0]}
+    """
+    model = local("image BYTES [1]", "red UINT8 [-1, -1]", body)
+    wide, tall = model.execute([{"image": [png(9, 2, 5)]}, {"image": [png(3, 4, 6)]}])
+    same(wide["red"], np.full((1, 2, 9), 5))
+    same(tall["red"], np.full((1, 4, 3), 6))
+    assert model.calls() == [{"image": [2, 3, 4, 9], "m": [2, 4, 9]}]
+
+
+def test_decoded_objects_keep_their_shape_beside_other_inputs(local):
+    body = """
+    inputs = {"doc": tb.Input(decode=tb.decode.json()), "words": tb.Input(decode=tb.decode.text(), lengths="n")}
+    def predict(self, batch):
+        note(batch)
+        joined = ["+".join(row[:n]) for row, n in zip(batch["words"], batch["n"])]
+        return {"y": [f"{doc} {text} {x}" for doc, text, x in zip(batch["doc"][:, 0], joined, batch["x"].tolist())]}
+    """
+    model = local("doc BYTES [1]; words BYTES [-1]; x INT8 [2]", "y BYTES [1]", body)
+    requests = [
+        {"doc": "[1, 2]", "words": ["a", "b"], "x": [1, 2]},
+        {"doc": '{"k": null}', "words": ["c"], "x": [3, 4]},
+    ]
+    assert [r["y"].item() for r in model.execute(requests)] == [
+        b"[1, 2] a+b [1, 2]",
+        b"{'k': None} c [3, 4]",
+    ]
+    assert model.calls() == [{"doc": [2, 1], "words": [2, 2], "n": [2], "x": [2, 2]}]
+
+
+def test_a_decoder_of_one_s_own_that_raises_has_its_row_named(local):
+    body = """
+    def numbers(items):
+        if b"bad" in items:
+            raise tb.RequestError("expected numbers")
+        return [np.array(item.split(), np.float32) for item in items]
+    inputs = {"x": tb.Input(decode=numbers)}
+    def predict(self, batch):
+        return {"y": batch["x"].sum(1)}
+    """
+    good, bad = local("x BYTES [1]", "y FP32 [1]", body).execute(
+        [{"x": ["1 2", "4"]}, {"x": ["1", "2", "bad"]}]
+    )
+    same(good["y"], [[3], [4]])
+    failed(bad, "INVALID_ARG", "row 2: expected numbers")
+
+
+@pytest.mark.parametrize(
+    ("returned", "words"), [("None", "NoneType"), ("{'x': [1]}", "1 rows for 'x', expected 2")]
+)
+def test_an_input_hook_that_loses_rows_is_an_error(local, returned, words):
+    body = f"def preprocess(self, rows): return {returned}\ndef predict(self, b): return {{'y': b['x']}}"
+    for result in local("x FP32 [1]", "y FP32 [1]", body).execute([{"x": [1]}, {"x": [2]}]):
+        failed(result, "INTERNAL", words)
+
+
+SCRIPTS = {
+    "batch": """
+        def batch_input_fn(rows):
+            return {"x": [json.loads(body) for body in rows["body"]]}
+        def batch_predict_fn(batch, model):
+            note(batch)
+            return model(batch["x"])
+        def batch_output_fn(result, batch):
+            return [json.dumps(row) for row in result.tolist()]
+        """,
+    "per request": """
+        def input_fn(body, content_type):
+            assert content_type == "application/json"
+            return torch.tensor([json.loads(body)])
+        def predict_fn(data, model):
+            note({"x": data})
+            return model(data)
+        def output_fn(prediction, accept):
+            return json.dumps(prediction[0].tolist())
+        """,
+    "transform": """
+        def batch_transform_fn(model, rows):
+            x = torch.tensor([json.loads(body) for body in rows["body"]])
+            note({"x": x})
+            return [json.dumps(row) for row in model(x).tolist()]
+        """,
+}
+
+
+def script_files(functions):
+    config, source = model_files("body BYTES [1]", "answer BYTES [1]", "pass")
+    loader = "def model_fn(model_dir):\n    assert Path(model_dir, 'model.py').exists()\n    return lambda x: x * 2\n"
+    return (
+        config,
+        f"{source}\n{loader}{textwrap.dedent(functions)}\nTritonPythonModel = tb.script(globals())\n",
+    )
+
+
+@pytest.mark.parametrize("form", SCRIPTS)
+def test_a_script_of_plain_functions(triton, form):
+    model = Served(triton, triton.load(*script_files(SCRIPTS[form])))
+    results = model.execute([{"body": "[1, 2]"}, {"body": "[3, 4]"}])
+    assert [json.loads(result["answer"].item()) for result in results] == [[2, 4], [6, 8]]
+    assert model.calls() == [{"x": [2, 2]}]
+    good, bad = model.execute([{"body": "[5, 6]"}, {"body": "{"}])
+    assert (good["answer"].item(), type(bad).__name__) == (b"[10, 12]", "InferenceError")
+    triton.control.unload_model(model.name)
+
+
+def test_a_per_request_input_function_may_unpack_many_rows(tmp_path):
+    functions = (
+        SCRIPTS["per request"]
+        .replace("[json.loads(body)]", "json.loads(body)")
+        .replace("prediction[0]", "prediction")
+    )
+    with LocalModel(write_model(tmp_path / "m", *script_files(functions))) as model:
+        results = model.execute([{"body": "[[1], [2], [3]]"}, {"body": "[[4]]"}])
+    assert [json.loads(result["answer"].item()) for result in results] == [[[2], [4], [6]], [[8]]]
+    assert calls_in(tmp_path / "m") == [{"x": [4, 1]}]
+
+
+ENGINE = """
+def initialize(self, args):
+    import onnxruntime
+    from onnx import TensorProto as T, helper as h
+    tensors = [h.make_tensor_value_info(name, T.INT64, ["rows", "length"]) for name in "xmy"]
+    nodes = [h.make_node("ReduceSum", ["m", "axis"], ["n"]), h.make_node("Mul", ["x", "n"], ["y"])]
+    graph = h.make_graph(nodes, "g", tensors[:2], tensors[2:], [h.make_tensor("axis", T.INT64, [1], [1])])
+    model = h.make_model(graph, opset_imports=[h.make_opsetid("", 17)], ir_version=8)
+    self.session = onnxruntime.InferenceSession(model.SerializeToString())
+def execute(self, requests):
+    import triton_python_backend_utils as pb
+    feed = {tensor.name(): tensor.as_numpy() for tensor in requests[0].inputs()}
+    note(feed)
+    for value, code in ((400, "INVALID_ARG"), (503, "UNAVAILABLE"), (500, "INTERNAL")):
+        if (feed["x"] == value).any():
+            error = pb.TritonError(f"{code}: saw {feed['x'].tolist()}", getattr(pb.TritonError, code))
+            return [pb.InferenceResponse(error=error)]
+    return [pb.InferenceResponse([pb.Tensor("y", self.session.run(None, feed)[0])])]
+"""
+
+
+def test_padding_in_front_of_onnx_runtime_keeps_its_error_codes(deploy):
+    fixed = "INT64 [-1] allow_ragged_batch: false"
+    engine = deploy(f"x {fixed}; m {fixed}", "y INT64 [-1]", ENGINE, base="", batching=None)
+    body = f"""
+    inputs, outputs = {{"x": tb.Input(mask="m")}}, {{"y": tb.Output(like="x")}}
+    predict = tb.forward("{engine.directory.name}", dtypes={{"m": "INT64"}})
+    """
+    model = deploy("x INT64 [-1]", "y INT64 [-1]", body)
+    short, long = model.execute([{"x": np.ones((1, 15), int)}, {"x": np.ones((3, 20), int)}])
+    same(short["y"], np.full((1, 15), 15))
+    same(long["y"], np.full((3, 20), 20))
+    assert engine.calls() == [{"x": [4, 20], "m": [4, 20]}]
+    good, refused, broken = model.execute([{"x": [value]} for value in (7, 400, 500)])
+    same(good["y"], [[7]])
+    failed(refused, "INVALID_ARG", "saw [[400]]")
+    failed(broken, "INTERNAL", "answered INTERNAL")
+    engine.calls()
+    for result in model.execute([{"x": [7]}, {"x": [503]}]):
+        failed(result, "UNAVAILABLE")
+        assert "saw" not in result.message
+    assert len(engine.calls()) == 1
+
+
+def test_a_full_queue_behind_is_unavailable(served):
+    body = "def predict(self, batch):\n    note(batch)\n    wait_for('go')\n    return {'y': batch['x']}"
+    queue = "default_queue_policy { max_queue_size: 1 }"
+    engine = served("x FP32 [1]", "y FP32 [1]", body, batching=queue, max_batch_size=1)
+    model = served(
+        "x FP32 [1]", "y FP32 [1]", f"predict = tb.forward('{engine.name}')", max_batch_size=1
+    )
+    with ThreadPoolExecutor() as pool:
+        others = [pool.submit(engine.execute, [{"x": [1]}]) for _ in range(4)]
+        until(lambda: any(each.done() for each in others))  # one has been turned away
+        until(engine.calls)
+        others.append(pool.submit(engine.execute, [{"x": [1]}] * 3))
+        time.sleep(0.2)
+        (result,) = model.execute([{"x": [2]}])
+        (engine.directory / "go").touch()
+    failed(result, "UNAVAILABLE", engine.name)
+
+
+def test_a_server_that_passes_codes_on_needs_no_help_from_the_text(local):
+    body = "def predict(self, batch): raise tb.RequestError('no')"
+    local("x FP32 [1]", "y FP32 [1]", body, name="engine")
+    model = local("x FP32 [1]", "y FP32 [1]", "predict = tb.forward('engine')")
+    failed(model.execute([{"x": [1]}])[0], "INVALID_ARG", "'engine' refused the input: no")

@@ -1,0 +1,87 @@
+import numpy as np
+from harness import failed, ramp, same
+
+ECHO = """
+inputs = {"x": tb.Input(%s)}
+outputs = {"y": tb.Output(like="x")}
+options = tb.Options(%s)
+def predict(self, batch):
+    note(batch, least=batch["x"].min().item())
+    %s
+    return {"y": batch["x"] * 2}
+"""
+
+
+def echo(deploy, declared="", options="", work="", **more):
+    return deploy("x FP32 [-1]", "y FP32 [-1]", ECHO % (declared, options, work), **more)
+
+
+def shapes_for(model, *shapes):
+    sent = [ramp(*shape, start=1 + 1000 * index) for index, shape in enumerate(shapes)]
+    for result, x in zip(model.execute([{"x": x} for x in sent]), sent, strict=True):
+        same(result["y"], x * 2)
+    return sorted(call["x"] for call in model.calls())
+
+
+def test_a_long_row_runs_apart_within_max_elements(local):
+    model = echo(local, options="max_elements=8192")
+    assert shapes_for(model, *[(1, 8)] * 15, (1, 4096), *[(1, 8)] * 16) == [[1, 4096], [31, 8]]
+    failed(model.execute([{"x": ramp(1, 8193)}])[0], "INVALID_ARG", "[8193]", "max_elements=8192")
+
+
+def test_a_large_request_is_cut_shares_calls_and_is_rejoined(deploy):
+    model = echo(deploy, "side='left'", "max_rows=4, plan='single'")
+    assert shapes_for(model, (10, 3), (2, 5)) == [[4, 3], [4, 3], [4, 5]]
+
+
+def test_only_allowed_sizes_are_seen_and_filler_reaches_no_one(deploy):
+    model = echo(deploy, "pad=1", "allowed_rows=[8], allowed_lengths=[4, 16], plan='single'")
+    assert shapes_for(model, (1, 2), (2, 3)) == [[8, 4]]
+    assert shapes_for(model, (9, 5)) == [[8, 16], [8, 16]]
+    model.infer({"x": [[7, 7, 7, 7]]})
+    assert model.calls()[0]["least"] == 7  # the filler is a copy of a real row
+    failed(model.execute([{"x": ramp(1, 17)}])[0], "INVALID_ARG", "[1, 17]", "at most 16")
+
+
+def test_packed_rows_have_no_padding(deploy):
+    work = "assert batch['o'].dtype is torch.int32 and batch['o'].tolist()[-1] == len(batch['x'])"
+    model = echo(deploy, "packed='o'", work=work)
+    assert shapes_for(model, (2, 3), (1, 50), (3, 1)) == [[59]]
+
+
+def test_packed_rows_can_be_cut_and_filled(local):
+    model = echo(local, "packed='o'", "allowed_rows=[4]")
+    assert shapes_for(model, (5, 2), (1, 7)) == [[8], [13]]
+
+
+def test_a_model_that_pays_for_padding_gets_sorted_calls(local, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    model = echo(local, work="self.spend(0.002 + 1e-4 * batch['x'].numel())")
+    model.model.spend = lambda seconds: clock.append(clock.pop() + seconds)
+    shapes = [(1, 200), *[(1, 4)] * 10, (1, 199), (2, 5)]
+    history = [shapes_for(model, *shapes) for _ in range(12)]
+    assert history[0] == [[14, 200]]
+    assert history[-3:] == [[[2, 200], [12, 5]]] * 3
+
+
+def test_a_batch_that_the_model_keeps_is_never_overwritten(local):
+    model = echo(local, work="self.kept.append(batch['x'])")
+    model.model.kept = []
+    for value in range(4):
+        model.infer({"x": np.full((1, 200_000), value)})
+    assert [each.unique().tolist() for each in model.model.kept] == [[0], [1], [2], [3]]
+
+
+def test_the_next_call_is_staged_before_waiting_for_an_asynchronous_device(local):
+    model = echo(local, options="max_rows=1", work="assert batch['x'][0, 0] != 1001")
+    device, events = model.model._batcher._runner.device, []
+    collate = device.collate
+    device.overlaps = True
+    device.collate = lambda *arguments: events.append("stage") or collate(*arguments)
+    device.fetch = lambda results, keep: lambda: events.append("wait") or results
+    assert shapes_for(model, (3, 2)) == [[1, 2]] * 3
+    assert events == ["stage", "stage", "wait", "stage", "wait", "wait"]
+    bad, good = model.execute([{"x": [[5], [1001], [6]]}, {"x": [[7]]}])
+    failed(bad, "INTERNAL")
+    same(good["y"], [[14]])

@@ -1,0 +1,91 @@
+"""The planner against simulated models, whose timings are made up and so are the same every time."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+import tritonbatch as tb
+from tritonbatch._plan.cost import Cost, CostModel
+from tritonbatch._plan.planner import Planner
+
+TOKENS = ((1, 1, 8, False),)
+CPU, GPU = Cost(3e-3, 2.5e-4, 2e-7), Cost(8e-3, 2e-7)
+
+
+def mixed(draw, count=32):
+    lengths = (min(max(int(draw.lognormvariate(3.2, 1)), 3), 256) for _ in range(count))
+    return [SimpleNamespace(rows=1, size=(length,)) for length in lengths]
+
+
+def shapes(plan, items):
+    calls = [range(len(items))] if plan is None else [call[0] for call in plan]
+    return [(len(call), len(call) * max(items[i].size[0] for i in call)) for call in calls]
+
+
+def serve(planner, truth, draw, batches, delay=lambda call, shape: 0):
+    """Returns each batch's true time as a share of the best possible, and its number of calls."""
+    history = []
+    for _ in range(batches):
+        items = mixed(draw)
+        calls = shapes(planner.plan(items, TOKENS), items)
+        for shape in calls:
+            noisy = truth.seconds(*shape) * draw.uniform(0.92, 1.08)
+            planner.costs.observe(*shape, noisy + delay(planner.costs.calls, shape))
+        best = planner._cutter(TOKENS).cut(items, truth, float("inf"), float("inf"))[1]
+        history.append((sum(truth.seconds(*shape) for shape in calls) / best, len(calls)))
+    return history
+
+
+DELAYS = {
+    "none": lambda draw: lambda call, shape: 0,
+    "warm-up": lambda draw: lambda call, shape: 20.0 * (call < 2),
+    "compiling": lambda draw: lambda call, shape: 30.0 * (call in (0, 1, 4)),
+    "outliers": lambda draw: lambda call, shape: draw.uniform(0.5, 5) * (draw.random() < 0.1),
+}
+
+
+@pytest.mark.parametrize("delay", DELAYS)
+@pytest.mark.parametrize("truth", [CPU, GPU, Cost(50e-3, 1e-4)], ids=["cpu", "gpu", "between"])
+def test_it_settles_within_ten_batches(truth, delay):
+    for seed in range(10):
+        draw = random.Random(seed)
+        history = serve(Planner(tb.Options(), 32), truth, draw, 30, DELAYS[delay](draw))
+        assert sum(share for share, _ in history[10:]) / 20 < 1.1, seed
+        assert history[0][1] == 1
+
+
+def test_a_model_with_a_fixed_cost_keeps_one_call():
+    history = serve(Planner(tb.Options(), 32), GPU, random.Random(0), 200)
+    assert {calls for _, calls in history[10:]} == {1}
+
+
+def test_a_fast_model_is_never_cut():
+    history = serve(Planner(tb.Options(), 32), Cost(40e-6, 1e-8), random.Random(0), 50)
+    assert {calls for _, calls in history} == {1}
+
+
+def test_equal_lengths_and_plan_single_run_once():
+    draw = random.Random(0)
+    planner = Planner(tb.Options(allowed_rows=[1, 32]), 32)
+    serve(planner, CPU, draw, 10)
+    assert planner.plan([SimpleNamespace(rows=1, size=(200,))] * 3, TOKENS) is None
+    single = serve(Planner(tb.Options(plan="single"), 32), CPU, draw, 20)
+    assert {calls for _, calls in single} == {1}
+
+
+def test_it_follows_a_model_that_changes():
+    draw, planner = random.Random(0), Planner(tb.Options(), 32)
+    serve(planner, CPU, draw, 50)
+    assert sum(share for share, _ in serve(planner, Cost(0.3, 1e-5), draw, 60)[40:]) / 20 < 1.1
+
+
+def test_the_quadratic_term_is_found_only_where_it_fits():
+    for truth in (Cost(1e-3, 1e-5, 1e-7), Cost(1e-3, 1e-5)):
+        draw, costs = random.Random(0), CostModel()
+        for _ in range(60):
+            rows, length = draw.choice([1, 4, 16]), draw.choice([8, 32, 128, 512])
+            costs.observe(
+                rows, rows * length, truth.seconds(rows, rows * length) * draw.uniform(0.97, 1.03)
+            )
+        assert costs.cost == pytest.approx(truth, rel=0.15)
