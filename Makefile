@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EDITABLE := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/editable
+EDITABLE := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build
 
-.PHONY: install demo test lint format sanitize test-hosts test-gpu test-pythons perf perf-gpu
+.PHONY: install demo test lint format sanitize test-hosts test-gpu perf perf-gpu
 
 install: $(VENV)/installed
 

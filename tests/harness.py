@@ -1,8 +1,11 @@
 """Writes small models, and runs them on the stand-in or on a real Triton through one interface."""
 
+import contextlib
 import itertools
 import json
 import re
+import signal
+import subprocess
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc
 
+from tritonbatch._tools.server import free_ports
 from tritonbatch.client import Client, InferenceError
 from tritonbatch.testing import Request
 
@@ -104,6 +108,39 @@ def failed(result, code, *words):
     assert result.code == code, result
     for word in words:
         assert word in result.message, result
+
+
+def port_flags():
+    return [
+        f"--{name}-port={port}"
+        for name, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def serving(command, folder):
+    """Runs a `tritonbatch serve` command. Yields its process and its gRPC URL."""
+    with subprocess.Popen(
+        [*command, *port_flags()], cwd=folder, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process, re.search(r"grpc://[\d.:]+", process.stdout.readline())[0]
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def code_blocks(page):
+    """`(language, path, code)` for each example. A first line such as "# a/b.py" gives a path."""
+    for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
+        named = re.match(r"# (\S+\.\w+)\n", code)
+        yield language, named and named[1], code
+
+
+def write_files(page, folder):
+    for _, path, code in code_blocks(page):
+        if path:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(code)
 
 
 class Triton:

@@ -123,11 +123,13 @@ def test_images_without_a_size_are_padded(local):
 
 def test_decoded_objects_keep_their_shape_beside_other_inputs(local):
     body = """
-    inputs = {"doc": tb.Input(decode=tb.decode.json()), "words": tb.Input(decode=tb.decode.text(), lengths="n")}
+    inputs = {"doc": tb.Input(decode=tb.decode.json()),
+              "words": tb.Input(decode=tb.decode.text(), lengths="n")}
     def predict(self, batch):
         note(batch)
         joined = ["+".join(row[:n]) for row, n in zip(batch["words"], batch["n"])]
-        return {"y": [f"{doc} {text} {x}" for doc, text, x in zip(batch["doc"][:, 0], joined, batch["x"].tolist())]}
+        rows = zip(batch["doc"][:, 0], joined, batch["x"].tolist())
+        return {"y": [f"{doc} {text} {x}" for doc, text, x in rows]}
     """
     model = local("doc BYTES [1]; words BYTES [-1]; x INT8 [2]", "y BYTES [1]", body)
     requests = [
@@ -162,7 +164,8 @@ def test_a_decoder_of_one_s_own_that_raises_has_its_row_named(local):
     ("returned", "words"), [("None", "NoneType"), ("{'x': [1]}", "1 rows for 'x', expected 2")]
 )
 def test_an_input_hook_that_loses_rows_is_an_error(local, returned, words):
-    body = f"def preprocess(self, rows): return {returned}\ndef predict(self, b): return {{'y': b['x']}}"
+    body = f"def preprocess(self, rows): return {returned}"
+    body += "\ndef predict(self, batch): return {'y': batch['x']}"
     for result in local("x FP32 [1]", "y FP32 [1]", body).execute([{"x": [1]}, {"x": [2]}]):
         failed(result, "INTERNAL", words)
 
@@ -198,11 +201,13 @@ SCRIPTS = {
 
 def script_files(functions):
     config, source = model_files("body BYTES [1]", "answer BYTES [1]", "pass")
-    loader = "def model_fn(model_dir):\n    assert Path(model_dir, 'model.py').exists()\n    return lambda x: x * 2\n"
-    return (
-        config,
-        f"{source}\n{loader}{textwrap.dedent(functions)}\nTritonPythonModel = tb.script(globals())\n",
-    )
+    loader = """
+        def model_fn(model_dir):
+            assert Path(model_dir, "model.py").exists()
+            return lambda x: x * 2
+        """
+    source += textwrap.dedent(loader) + textwrap.dedent(functions)
+    return config, f"{source}\nTritonPythonModel = tb.script(globals())"
 
 
 @pytest.mark.parametrize("form", SCRIPTS)
@@ -234,7 +239,8 @@ def initialize(self, args):
     from onnx import TensorProto as T, helper as h
     tensors = [h.make_tensor_value_info(name, T.INT64, ["rows", "length"]) for name in "xmy"]
     nodes = [h.make_node("ReduceSum", ["m", "axis"], ["n"]), h.make_node("Mul", ["x", "n"], ["y"])]
-    graph = h.make_graph(nodes, "g", tensors[:2], tensors[2:], [h.make_tensor("axis", T.INT64, [1], [1])])
+    axis = h.make_tensor("axis", T.INT64, [1], [1])
+    graph = h.make_graph(nodes, "g", tensors[:2], tensors[2:], [axis])
     model = h.make_model(graph, opset_imports=[h.make_opsetid("", 17)], ir_version=8)
     self.session = onnxruntime.InferenceSession(model.SerializeToString())
 def execute(self, requests):
@@ -243,7 +249,8 @@ def execute(self, requests):
     note(feed)
     for value, code in ((400, "INVALID_ARG"), (503, "UNAVAILABLE"), (500, "INTERNAL")):
         if (feed["x"] == value).any():
-            error = pb.TritonError(f"{code}: saw {feed['x'].tolist()}", getattr(pb.TritonError, code))
+            text = f"{code}: saw {feed['x'].tolist()}"
+            error = pb.TritonError(text, getattr(pb.TritonError, code))
             return [pb.InferenceResponse(error=error)]
     return [pb.InferenceResponse([pb.Tensor("y", self.session.run(None, feed)[0])])]
 """
@@ -273,7 +280,12 @@ def test_padding_in_front_of_onnx_runtime_keeps_its_error_codes(deploy):
 
 
 def test_a_full_queue_behind_is_unavailable(served):
-    body = "def predict(self, batch):\n    note(batch)\n    wait_for('go')\n    return {'y': batch['x']}"
+    body = """
+    def predict(self, batch):
+        note(batch)
+        wait_for("go")
+        return {"y": batch["x"]}
+    """
     queue = "default_queue_policy { max_queue_size: 1 }"
     engine = served("x FP32 [1]", "y FP32 [1]", body, batching=queue, max_batch_size=1)
     model = served(

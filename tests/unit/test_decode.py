@@ -181,6 +181,13 @@ def test_a_colour_profile_is_applied():
         )
 
 
+@pytest.mark.parametrize("resample", ["bilinear", "bicubic"])
+def test_resizing_is_pillow_s(resample):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8))
+    decoded = one(tb.decode.image((30, 40), resample=resample), saved(noise, "PNG"))
+    close(decoded, noise.resize((40, 30), Image.Resampling[resample.upper()]), 0.1)
+
+
 def test_an_image_backend_can_be_replaced():
     decoder = tb.decode.image((2, 2), backend=lambda data: np.full((4, 4, 3), 9, np.uint8))
     assert one(decoder, saved(picture(), "PNG")).value.tolist() == [[[9, 9], [9, 9]]] * 3

@@ -1,4 +1,4 @@
-"""The planner against simulated models, whose timings are made up and so are the same every time."""
+"""The planner against simulated models, whose made-up timings are the same every time."""
 
 import random
 from types import SimpleNamespace

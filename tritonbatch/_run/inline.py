@@ -28,7 +28,7 @@ def run_inline(runner: Runner, jobs: list[Job], link: Link) -> None:
         runner.run(call, later[0] if later else None, borrow=link.copies and not later)
         if later and link.send and config.levels > 1:
             done = [job for job in jobs if job.done and job not in sent]
-            if done and _worth_sending(runner, done, later):
+            if done and _worth_sending(runner, done, later, first=index == 0):
                 for job in done:
                     sent.add(job)
                     link.send(job)
@@ -91,10 +91,10 @@ def _top_up(runner: Runner, call: list[Piece], waiting: list[Piece]) -> list[Pie
     return [piece for piece in waiting if piece not in taken]
 
 
-def _worth_sending(runner: Runner, done: list[Job], later: list[list[Piece]]) -> bool:
+def _worth_sending(runner: Runner, done: list[Job], later: list[list[Piece]], first: bool) -> bool:
     if min(job.level for job in done) < later[0][0].job.level:
         return True
-    # Among equals too, since the head of the list may hold a native priority. That may cost the
-    # others 5% of their time.
-    remaining = sum(runner.seconds(call) or math.inf for call in later)
-    return remaining >= 20 * _SEND_SECONDS * len(done)
+    # The first call holds the head of the list, which may have a native priority. Answering it
+    # early may cost its equals 2% of their time.
+    remaining = sum(runner.seconds(call) or math.inf for call in later) if first else 0
+    return remaining >= 50 * _SEND_SECONDS * len(done)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .perf_analyzer import Result
+if TYPE_CHECKING:  # the GPU benchmark makes tables where tritonclient is not installed
+    from .perf_analyzer import Result
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -14,7 +16,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def plot_latency(results: Sequence[Result], path: Path) -> None:
+def plot_latency(results: Sequence["Result"], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4.5), layout="constrained")

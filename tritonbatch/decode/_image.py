@@ -62,11 +62,11 @@ def _format_of(data: bytes) -> str | None:
     return "WEBP" if data[:4] == b"RIFF" and data[8:12] == b"WEBP" else None
 
 
-def _resized(pixels: Pixels, size: tuple[int, int]) -> Pixels:
+def _resized(pixels: Pixels, size: tuple[int, int], resample: str) -> Pixels:
     if pixels.shape[:2] == size:
         return pixels
     source = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    result = torch.nn.functional.interpolate(source, size, mode="bilinear", antialias=True)
+    result = torch.nn.functional.interpolate(source, size, mode=resample, antialias=True)
     resized: Pixels = result[0].permute(1, 2, 0).numpy()
     return resized
 
@@ -89,11 +89,17 @@ class _Image(Decoder):
     _dtype = np.uint8
 
     def __init__(
-        self, size: tuple[int, int] | None, max_bytes: int, max_pixels: int, backend: Any
+        self,
+        size: tuple[int, int] | None,
+        resample: str,
+        max_bytes: int,
+        max_pixels: int,
+        backend: Any,
     ) -> None:
         super().__init__(self._read, max_bytes, self._example)
         self._dims = (3, *(size or (-1, -1)))
         self._size = size
+        self._resample = resample
         self._max_pixels = max_pixels
         self._pillow = require("PIL.Image", "pillow")
         self._from_base64 = base64_reader()
@@ -152,7 +158,7 @@ class _Image(Decoder):
         size = self._size and (self._size[::-1] if swap else self._size)
         pixels, mode = self._pixels(opened, data, size)
         if size:
-            pixels = _resized(pixels, size)
+            pixels = _resized(pixels, size, self._resample)
         pixels = self._in_srgb(pixels, mode, opened.info.get("icc_profile"))
         pixels = np.flip(pixels.swapaxes(0, 1) if swap else pixels, flips)
         original = (width, height) if swap else (height, width)
@@ -195,6 +201,7 @@ class _Image(Decoder):
 def image(
     size: tuple[int, int] | None = None,
     *,
+    resample: str = "bilinear",
     max_bytes: int = 32 << 20,
     max_pixels: int = 64_000_000,
     backend: str | Callable[[bytes], Pixels] = "turbo",
@@ -205,7 +212,8 @@ def image(
     resizing, under the input's name.
 
     Args:
-        size: `(H, W)` to resize to, bilinear with antialiasing. By default images keep their size.
+        size: `(H, W)` to resize to. By default images keep their size.
+        resample: "bilinear" or "bicubic". Both are antialiased, as in Pillow.
         max_bytes: A longer file is refused.
         max_pixels: A larger image is refused on its header alone.
         backend: "turbo" (simplejpeg for JPEG), "pillow", or a function from a file's bytes to its
@@ -216,6 +224,8 @@ def image(
         isinstance(size, tuple | list) and len(size) == 2 and all(map(is_count, size))
     ):
         raise ConfigError(f"size is {size!r}, expected (height, width)")
+    if resample not in ("bilinear", "bicubic"):
+        raise ConfigError(f'resample is {resample!r}, expected "bilinear" or "bicubic"')
     if not callable(backend) and backend not in ("turbo", "pillow"):
         raise ConfigError(f'backend is {backend!r}, expected "turbo", "pillow" or a function')
-    return _Image(size and (size[0], size[1]), max_bytes, max_pixels, backend)
+    return _Image(size and (size[0], size[1]), resample, max_bytes, max_pixels, backend)

@@ -20,6 +20,7 @@ from ..._spec.declarations import Input, Output
 from ..._spec.options import Options
 from ..._tensors.batch import Batch
 from ..._tensors.device import check_device
+from .heap import keep_freed_memory
 from .metrics import Metrics
 from .wire import ServerLog, Wire
 
@@ -82,6 +83,8 @@ class Batcher:
         device = instance_device(args) if device is None else device
         self._runner = runner = Runner(config, hooks, inputs, outputs, options, device, log)
         self.device = runner.device.torch
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self._wire = wire = Wire(config, self.device, log)
         self._link = Link(
             self._send if wire.can_send else None,

@@ -1,0 +1,113 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tritonclient.grpc as grpc
+from harness import ROOT, calls_in, code_blocks, failed, ramp, same
+
+from perf.servers import pytriton
+from tritonbatch.client import Client, InferenceError
+
+SCRIPT = """
+import json, sys
+import numpy as np
+from pytriton.model_config import DynamicBatcher, ModelConfig, Tensor
+from pytriton.triton import Triton, TritonConfig
+import tritonbatch as tb
+from tritonbatch.hosts.pytriton import batched
+
+def predict(batch):
+    with open("calls", "a") as file:
+        print(json.dumps(list(batch["x"].shape)), file=file)
+    assert not (batch["x"] == 13).any(), __file__
+    return {"y": batch["x"] * batch["scale"], "words": np.full(batch["x"].shape, "w")}
+
+def ports():
+    return TritonConfig(http_address="127.0.0.1", http_port=int(sys.argv[1]), allow_metrics=False,
+                        grpc_address="127.0.0.1", grpc_port=int(sys.argv[2]))
+
+ragged = lambda name, dtype: Tensor(name=name, dtype=dtype, shape=(-1,))
+batcher = DynamicBatcher(250_000, priority_levels=3, default_priority_level=2)
+model = batched(
+    predict,
+    [ragged("x", np.int64), Tensor(name="scale", dtype=np.int64, shape=(1,), optional=True)],
+    [ragged("y", np.int64), ragged("words", bytes)],
+    ModelConfig(max_batch_size=100, batcher=batcher),
+    inputs={"x": tb.Input(bounds=(0, 999)), "scale": tb.Input(default=2)},
+    outputs={"y": tb.Output(like="x"), "words": tb.Output(like="x")},
+)
+with Triton(config=ports()) as triton:
+    triton.bind("m", **model)
+    triton.bind("other", lambda requests: [], [ragged("x", np.int64)], [ragged("y", np.int64)])
+    triton.serve()
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("pytriton")
+    (home / "server.py").write_text(SCRIPT)
+    with pytriton(home / "server.py", home, ["m", "other"]) as urls:
+        yield home, urls
+
+
+@pytest.fixture(params=["grpc", "http"])
+def execute(server, request):
+    home, urls = server
+    calls_in(home)
+    with Client(urls[request.param], "m") as client, ThreadPoolExecutor(8) as pool:
+
+        def run(*rows, levels=None, **options):
+            pairs = zip(rows, levels or [None] * len(rows), strict=True)
+            pending = [pool.submit(client.infer, {"x": x}, level, **options) for x, level in pairs]
+            return [each.exception() or each.result() for each in pending], calls_in(home)
+
+        yield run
+
+
+def test_ragged_requests_share_a_call(execute):
+    sent = [
+        ramp(1, 15, dtype=int, start=100),
+        ramp(3, 20, dtype=int, start=200),
+        np.zeros((1, 0), int),
+    ]
+    results, calls = execute(*sent)
+    for result, x in zip(results, sent, strict=True):
+        assert list(result) == ["y", "words"]
+        same(result["y"], x * 2)
+        same(result["words"], np.full(x.shape, b"w", object))
+    assert calls == [[5, 20]]
+
+
+def test_a_bad_request_fails_alone(execute):
+    (good, outside, raised), _ = execute([[1, 2]], [[1000]], [[13]], outputs=["y"])
+    assert {name: value.tolist() for name, value in good.items()} == {"y": [[2, 4]]}
+    failed(outside, "INVALID_ARG", "holds 1000")
+    failed(raised, "INTERNAL", "AssertionError")
+    assert "server.py" not in raised.message
+
+
+def test_the_client_s_priority_orders_the_calls(execute):
+    results, calls = execute([[1] * 9000] * 40, [[2]], levels=[3, 1])
+    assert not any(isinstance(result, InferenceError) for result in results)
+    assert calls == [[1, 1], [40, 9000]]
+    assert "1 to 3" in str(execute([[1]], levels=[4])[0][0])
+
+
+def test_other_models_keep_their_config(server):
+    with grpc.InferenceServerClient(server[1]["grpc"].removeprefix("grpc://")) as client:
+        flags = [
+            client.get_model_config(n).config.input[0].allow_ragged_batch for n in ("m", "other")
+        ]
+    assert flags == [True, False]
+
+
+def test_the_example_in_the_docs(tmp_path):
+    (code,) = (code for _, path, code in code_blocks(ROOT / "docs/hosts.md") if path == "server.py")
+    code = code.replace("8000", "int(sys.argv[1])").replace("8001", "int(sys.argv[2])")
+    (tmp_path / "server.py").write_text(f"import sys\n{code}")
+    with (
+        pytriton(tmp_path / "server.py", tmp_path, ["total"]) as urls,
+        Client(urls["grpc"], "total", 1) as client,
+    ):
+        same(client.infer({"x": [[1, 2], [3]]})["total"], [[3], [3]])

@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from harness import ROOT
+
+from tritonbatch._tools import perf_analyzer
+from tritonbatch._tools.server import ToolError
+
+QUICK = ("--seconds", "0.4")
+
+
+def test_it_starts_a_server_and_compares_two_models_under_mixed_priorities(command, tmp_path):
+    for name in "ab":
+        command("new", f"models/{name}", "--template", "priority")
+    status, text = command(
+        "bench", "models/a", "models/b", "--concurrency=4,8", "--priorities=1:1,3:3", *QUICK
+    )
+    assert status == 0, text
+    assert "[4/4] b, 8 at once" in text
+    assert "a / b" in (tmp_path / "bench/results.md").read_text()
+    results = json.loads((tmp_path / "bench/results.json").read_text())["results"]
+    points = [(each["priority"], each["concurrency"]) for each in results if each["model"] == "b"]
+    assert points == [(1, 1), (3, 3), (1, 2), (3, 6)]
+    assert all(each["throughput"] > 0 and 0 < each["p50_ms"] <= each["p99_ms"] for each in results)
+    assert (tmp_path / "bench/latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_a_running_server_gets_the_samples_byte_for_byte(command, served, tmp_path, protocol):
+    body = """
+    def check(self, request):
+        note({}, seen=repr((request["text"].tolist(), request["x"].tolist())))
+    def predict(self, batch):
+        return {"y": batch["x"].sum(1)}
+    """
+    model = served("text BYTES [1]; x FP16 [-1]", "y FP32 [1]", body, batching="")
+    samples = [
+        {"text": "é\0", "x": [0.5]},
+        {"text": "", "x": [1, 2]},
+        {"text": "b", "x": [1, 2, 3]},
+    ]
+    (tmp_path / "s.json").write_text(json.dumps(samples))
+    url = model.triton.server.url(protocol)
+    status, text = command(
+        "bench", model.name, "--url", url, "--samples=s.json", "--concurrency=2", *QUICK
+    )
+    assert status == 0, text
+    seen = [call["seen"] for call in model.calls()]
+    assert set(seen[2:]) == {
+        repr(([[s["text"].encode()]], [list(map(float, s["x"]))])) for s in samples
+    }
+    assert "has no levels" in command("bench", model.name, "--url", url, "--priorities=1:1")[1]
+
+
+def test_mistakes_are_named(command, triton):
+    assert "add --url" in command("bench", "absent")[1]
+    assert "absent" in command("bench", "absent", "--url", triton.server.url("grpc"))[1]
+    assert "uniform:LOW,HIGH" in command("bench", "m", "--lengths", "normal:3")[1]
+    assert command("bench", "m", "--concurrency", "0")[0] == 2
+
+
+def test_a_wheel_with_another_hash_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(perf_analyzer, "_SHA256", "0" * 64)
+    with pytest.raises(ToolError, match="SHA-256"):
+        perf_analyzer._unpack(tmp_path / "perf_analyzer")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_gpu_benchmark_s_dry_run_needs_no_triton():
+    code = "import runpy, sys; sys.modules['tritonclient'] = None; runpy.run_module('perf.gpu', run_name='__main__')"
+    ran = subprocess.run(
+        [sys.executable, "-c", code, "cpu"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert ran.stdout.count("against a") >= 3, ran.stderr

@@ -1,0 +1,102 @@
+"""The built artefacts: device code, type stubs, and the sdist and wheel away from the checkout."""
+
+import importlib.util
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+from harness import ROOT, serving
+
+from tritonbatch import _kernel
+from tritonbatch.client import Client
+
+
+@pytest.fixture(scope="module")
+def cuobjdump():
+    spec = importlib.util.find_spec("tritonbatch._device_kernel")
+    if not shutil.which("nvcc"):
+        pytest.skip("there is no nvcc, so the device code was not built")
+    assert spec, "nvcc is here, and the device kernel was not built"
+    tools = [str(each) for each in Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")]
+    environment = {**os.environ, "PATH": os.pathsep.join([*tools, os.environ["PATH"]])}
+    return lambda *flags: subprocess.check_output(
+        ["cuobjdump", *flags, spec.origin], env=environment, text=True
+    )
+
+
+def test_the_device_code_has_wide_accesses_and_spills_nothing(cuobjdump):
+    usage = re.findall(
+        r"pad_blocks\S*\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", cuobjdump("-res-usage")
+    )
+    assert len(usage) >= 3
+    assert set(usage) == {("0", "0")}
+    code = cuobjdump("-sass", "-arch", "sm_90")
+    assert re.search(r"LDG\.E\.128\.CONSTANT", code)
+    assert re.search(r"STG\.E\.128", code)
+    assert not re.search(r"\b(LDL|STL)\b", code)
+    assert ".ptx" in cuobjdump("-lptx")
+
+
+def test_the_device_module_imports_without_a_driver_or_libtorch(cuobjdump):
+    from tritonbatch import _device_kernel
+
+    for module in (_kernel, _device_kernel):
+        assert not re.search(
+            "torch|libcuda", subprocess.check_output(["ldd", module.__file__], text=True)
+        )
+
+
+def test_the_stub_lists_what_the_extension_has():
+    stub = (ROOT / "tritonbatch" / "_kernel.pyi").read_text()
+    public = {name: value for name, value in vars(_kernel).items() if not name.startswith("_")}
+    members = {
+        name
+        for value in public.values()
+        if isinstance(value, type)
+        for name in vars(value)
+        if name[0] != "_"
+    }
+    assert set(re.findall(r"(?:def|class) ([A-Za-z]\w*)", stub)) == public.keys() | members
+
+
+def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):
+    path = [each for each in os.environ["PATH"].split(os.pathsep) if each]
+    environment = {
+        **os.environ,
+        "TRITONBATCH_CUDA": "OFF",
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *path]),
+    }
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT]
+    subprocess.run(build, env=environment, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+    assert {"tritonbatch/py.typed", "tritonbatch/_kernel.pyi"} < names
+    assert not any(re.search(r"_device_kernel.*\.so", name) for name in names)
+
+    home = tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    python = home / "bin" / "python"
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel]
+    subprocess.run(install, check=True)
+    # A plain path lends the dependencies, and not the editable install, which needs its .pth file.
+    (next(home.glob("lib/*/site-packages")) / "lent.pth").write_text(site.getsitepackages()[0])
+    where = subprocess.check_output(
+        [python, "-c", "import tritonbatch; print(tritonbatch.__file__)"], cwd=tmp_path, text=True
+    )
+    assert where.startswith(str(home))
+    command = home / "bin" / "tritonbatch"
+    subprocess.run([command, "new", "models/fresh"], cwd=tmp_path, check=True, capture_output=True)
+    with (
+        serving([command, "serve", "models"], tmp_path) as (_, url),
+        Client(url, "fresh") as client,
+    ):
+        assert client.infer({"input_ids": [1, 2, 3]})["tokens"].shape == (1, 3, 8)

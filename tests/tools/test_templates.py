@@ -1,0 +1,124 @@
+"""`tritonbatch new`, and every template and example on the real server."""
+
+import io
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from harness import GATHER, ROOT, Served
+from PIL import Image
+
+from tritonbatch._tools.samples import generate
+
+TEMPLATES = sorted(each.name for each in (ROOT / "configs").iterdir())
+
+
+def load(triton, folder):
+    """Copies a model to the server, on the CPU and with a delay that makes requests meet."""
+    directory = shutil.copytree(folder, triton.server.repository / folder.name)
+    config = directory / "config.pbtxt"
+    text = config.read_text().replace("kind: KIND_GPU", "kind: KIND_CPU")
+    config.write_text(text.replace("dynamic_batching {", f"dynamic_batching {{ {GATHER}"))
+    triton.control.load_model(folder.name)
+    return Served(triton, directory)
+
+
+def equal_alone(model, requests):
+    together = model.execute(requests)
+    for request, answer in zip(requests, together, strict=True):
+        for name, alone in model.infer(request).items():
+            if alone.dtype == object:
+                assert answer[name].tolist() == alone.tolist()
+            else:
+                np.testing.assert_allclose(answer[name], alone, atol=2e-5)
+    statistics = model.triton.control.get_inference_statistics(model.name).model_stats[0]
+    assert statistics.execution_count < 2 * len(requests) or model.client._config.ensemble
+    return together
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_every_template_passes_check_and_serves_as_it_is(command, triton, tmp_path, template):
+    name = f"my-{template}"
+    assert command("new", f"models/{name}", "--template", template)[0] == 0
+    status, text = command("check", f"models/{name}")
+    assert (status, text.splitlines()[-1]) == (0, "errors: 0, warnings: 0"), text
+    models = [load(triton, each) for each in sorted((tmp_path / "models").iterdir(), reverse=True)]
+    assert models[-1].name == name
+    equal_alone(models[-1], generate(models[-1].client._config, [3, 9, 5]))
+    for model in reversed(models):
+        triton.control.unload_model(model.name)
+
+
+def test_new_overwrites_nothing(command, tmp_path):
+    mine = tmp_path / "m" / "1" / "model.py"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    status, text = command("new", "m")
+    assert (status, "exists already" in text) == (1, True)
+    assert [each.read_text() for each in tmp_path.rglob("*.*")] == ["mine"]
+    assert command("new", "n", "--template", "absent")[0] == 2
+    assert command("new", 'a"b')[0] == 1
+
+
+@pytest.fixture
+def example(triton):
+    names = []
+    yield lambda name: names.append(name) or load(triton, ROOT / "model_repository" / name)
+    for name in names:
+        triton.control.unload_model(name)
+
+
+TEXTS = ["Ada Lovelace lived in London.", "Hi", "The ship left Lisbon at dawn, " * 6, "So long"]
+
+
+def test_the_three_minilm_examples_give_the_same_embeddings(example):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    ids = [{"input_ids": [tokenizer.encode(text)]} for text in TEXTS]
+    texts = [{"text": text} for text in TEXTS]
+    padded, packed, raw = (
+        np.concatenate([answer["embedding"] for answer in equal_alone(example(name), requests)])
+        for name, requests in (("embed", ids), ("embed_packed", ids), ("text_embed", texts))
+    )
+    np.testing.assert_allclose(packed, padded, atol=2e-5)
+    np.testing.assert_allclose(raw, padded, atol=2e-5)
+    assert padded[1] @ padded[3] > padded[1] @ padded[2]
+
+
+def test_text_to_labels(example):
+    first, *_ = equal_alone(example("text_labels"), [{"text": text} for text in TEXTS])
+    labels = dict(zip(first["tokens"][0], first["labels"][0], strict=True))
+    assert (labels[b"Ada"], labels[b"London"], first["tokens"][0, -1]) == (
+        b"B-PER",
+        b"B-LOC",
+        b"[SEP]",
+    )
+
+
+def test_jpeg_to_class(example):
+    from matplotlib import cbook
+
+    files = [io.BytesIO(), io.BytesIO()]
+    portrait = Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    portrait.save(files[0], "JPEG")
+    portrait.crop((0, 0, 90, 60)).save(files[1], "PNG")
+    first, _ = equal_alone(example("image_class"), [{"image": [f.getvalue()]} for f in files])
+    assert first["label"].item() in (b"military uniform", b"bow tie, bow-tie, bowtie")
+
+
+@pytest.mark.parametrize("hub", [True, False])
+def test_the_demo(hub, tmp_path, monkeypatch):
+    if not hub:
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    ran = subprocess.run(
+        [sys.executable, ROOT / "demo" / "demo.py"], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert ("uses the small model" in ran.stdout) != hub
+    assert ran.stdout.count("  equal") == 8
+    assert ran.stdout.split("ran as:")[1].partition("\n")[0].count("[") < 8
+    assert "as urgent" in ran.stdout
