@@ -53,15 +53,17 @@ perf: $(VENV)/hosts
 	$(BIN)/python -m perf $(ONLY)
 
 # These two use $(PYTHON) as it is, with its own torch, and need no network and no Triton.
+OWN_PYTHON = $(shell $(PYTHON) -c 'import sys; print(sys.executable)')
+
 test-gpu: build/gpu/built
-	cd build/gpu && $(RUN_UNDER) $(PYTHON) -m pytest --require-gpu $(abspath tests/gpu)
+	cd build/gpu && $(RUN_UNDER) $(OWN_PYTHON) -m pytest --require-gpu $(abspath tests/gpu)
 
 perf-gpu: build/gpu/built
-	cd build/gpu && $(PYTHON) -m perf.gpu
+	cd build/gpu && $(OWN_PYTHON) -m perf.gpu
 
 build/gpu/built: CMakeLists.txt $(wildcard csrc/* perf/*.py) $(shell find tritonbatch -name '*.py')
 	cmake -S . -B build/gpu/cmake -DCMAKE_BUILD_TYPE=Release -DTRITONBATCH_CUDA=ON \
-		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" \
+		-DPython_EXECUTABLE=$(OWN_PYTHON) \
 		-Dpybind11_DIR="$$($(PYTHON) -m pybind11 --cmakedir)"
 	cmake --build build/gpu/cmake --parallel
 	rm -rf build/gpu/tritonbatch build/gpu/perf && cp -r tritonbatch perf build/gpu/

@@ -65,14 +65,16 @@ class Cutter {
     return load(all);
   }
 
-  // The cheapest calls, in the order of their first items, and their total cost. `most_elements`
-  // and `most_seconds` are soft limits: a single row may exceed them. The result is exact up to
-  // kExactRows rows.
+  // The cheapest calls, in the order of their first items, and their total cost. The result is
+  // exact up to kExactRows rows. `most_elements` and `most_seconds` are soft limits: a call of the
+  // least possible number of rows may exceed them.
   std::pair<std::vector<Call>, double> cut(const std::vector<Item>& items, const Cost& cost,
                                            double most_elements, double most_seconds) const {
     const auto fits = [&](const Group& group, const Load& size) {
-      return group.rows == 1 || (size.within(limits_) && size.elements <= most_elements &&
-                                 size.seconds(cost) <= most_seconds);
+      if (group.rows == 1) return true;
+      const bool smallest = !limits_.allowed_rows.empty() && size.rows == limits_.allowed_rows[0];
+      return size.within(limits_) &&
+             (smallest || (size.elements <= most_elements && size.seconds(cost) <= most_seconds));
     };
     const std::vector<Span> rows = sorted_rows(items);
     const std::vector<size_t> points = cut_points(items, rows, fits);

@@ -96,8 +96,13 @@ class Viewer {
     const py::handle type = py::type::handle_of(value);
     if (!type.is(type_)) {
       type_ = type;
+      is_neg_ = py::getattr(type, "is_neg", py::none());
       const py::object api = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
       exchange_ = static_cast<const dlpack::Exchange*>(pointer(api, "dlpack_exchange_api"));
+    }
+    // torch can negate a view by a flag, which DLPack does not carry.
+    if (!is_neg_.is_none() && is_neg_(value).ptr() == Py_True) {
+      throw py::type_error("expected a tensor whose negation is resolved");
     }
     if (exchange_ && exchange_->major == 1 && exchange_->describe) {
       dlpack::Tensor tensor;
@@ -151,6 +156,7 @@ class Viewer {
   char kind_ = '?';
   int64_t itemsize_ = 0;
   py::handle type_;
+  py::object is_neg_;
   const dlpack::Exchange* exchange_ = nullptr;
 };
 

@@ -7,13 +7,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import urllib3
 
-from tritonbatch._tools.server import LOOPBACK, free_ports
+from tritonbatch._tools.server import LOOPBACK, free_ports, with_library_path
 
 TOKEN = "local-benchmark"
 # PyTriton asks for its token on the statistics calls that perf_analyzer makes.
@@ -24,7 +25,9 @@ PYTRITON_HEADERS = {"triton-grpc-protocol-triton-access-token": TOKEN}
 def _running(command: Sequence[str], home: Path, probes: Mapping[str, bytes]) -> Iterator[None]:
     """Runs a server until the block ends. It is ready when each URL answers with its text."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = {**os.environ, "PATH": path, "TMPDIR": str(home), "TEMP": str(home)}
+    # Without this, PyTriton's stub may load the system's libpython beside another Python's library.
+    environment = with_library_path([sysconfig.get_config_var("LIBDIR")])
+    environment |= {"PATH": path, "TMPDIR": str(home), "TEMP": str(home)}
     log = home / "server.log"
     with log.open("w") as file:
         process = subprocess.Popen(
@@ -39,8 +42,8 @@ def _running(command: Sequence[str], home: Path, probes: Mapping[str, bytes]) ->
         yield
     finally:
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGINT)
-            process.wait(20)
+            process.terminate()
+            process.wait(5)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

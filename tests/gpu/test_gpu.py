@@ -27,7 +27,8 @@ def gpu(request):
         (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)(
             "there is no GPU"
         )
-    return torch.device("cuda", torch.cuda.device_count() - 1)
+    torch.cuda.set_device(torch.cuda.device_count() - 1)
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -73,7 +74,7 @@ def test_collate_and_split(device):
     for seed in range(300):
         requests, inputs = reference.random_case(seed)
         batch = tb.collate(moved(requests, device), inputs, device)
-        assert all(getattr(v, "dtype", 0) == object or v.device == device for v in batch.values())
+        assert all(isinstance(v, np.ndarray) or v.device == device for v in batch.values())
         reference.assert_same(batch, reference.collate(requests, inputs))
         for part, request in zip(tb.split(batch), requests, strict=True):
             reference.assert_same(part, request)

@@ -73,6 +73,7 @@ def test_ragged_requests_share_a_call(execute):
     ]
     results, calls = execute(*sent)
     for result, x in zip(results, sent, strict=True):
+        assert not isinstance(result, Exception), result
         assert list(result) == ["y", "words"]
         same(result["y"], x * 2)
         same(result["words"], np.full(x.shape, b"w", object))

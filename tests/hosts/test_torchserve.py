@@ -54,7 +54,7 @@ def predict_fn(data, model):
     note(data)
     return model(data)
 def output_fn(prediction, accept):
-    return json.dumps({"predictions": prediction.tolist()})
+    return json.dumps({"predictions": prediction.tolist()}), "application/vnd.mine+json"
 """,
 }
 
@@ -100,7 +100,7 @@ def npy(array):
 
 def test_fifty_rows_of_json_and_thirty_of_npy_run_as_eighty(post):
     a, b = ramp(50, 4), np.asfortranarray(ramp(30, 4, start=1000))
-    (first, second), calls = post("rows", [a.tolist()], [npy(b), NPY, NPY])
+    (first, second), calls = post("rows", [a.tolist()], [npy(b), NPY, f"{NPY}, */*;q=0.1"])
     assert first.json() == {"output": (a * 2).tolist()}
     assert second.headers["content-type"] == NPY
     np.testing.assert_array_equal(np.load(io.BytesIO(second.data)), b * 2)
@@ -153,10 +153,11 @@ def test_an_existing_per_request_script_gets_one_call(post):
         "legacy", [{"instances": [[1, -1]] * 3}], [{"instances": [[-2, 2]]}], [b"{"]
     )
     assert (a.json(), b.json()) == ({"predictions": [[1, 0]] * 3}, {"predictions": [[0, 2]]})
-    assert bad.status == 400
+    assert (bad.status, a.headers["content-type"]) == (400, "application/vnd.mine+json")
     assert calls == [[4, 2]]
 
 
 def test_the_example_in_the_docs(post):
-    (a, b), _ = post("docs", [{"x": [[1, 2], [3]]}], [[[4, 5, 6]]])
+    (a, b, misnamed), _ = post("docs", [{"x": [[1, 2], [3]]}], [[[4, 5, 6]]], [{"y": [[1]]}])
+    assert (misnamed.status, "'x' is missing" in misnamed.json()["error"]) == (400, True)
     assert (a.json(), b.json()) == ({"total": [3, 3]}, {"total": [15]})

@@ -217,3 +217,16 @@ def test_split_trims_results_as_declared():
         "d": [[0, 1, 2], [3, 4, 5]],
     }
     assert second == {"a": [[6, 7, 8]], "b": [[]], "c": [[]], "d": [[6, 7, 8]]}
+
+
+def test_a_scalar_default_takes_its_own_request_s_length():
+    requests = [{"x": np.ones((1, 2)), "t": np.ones((1, 2), int)}, {"x": np.ones((1, 5))}]
+    batch = tb.collate(requests, {"t": tb.Input(default=7, lengths="n")})
+    assert (batch["t"].tolist(), batch["n"].tolist()) == ([[1, 1, 0, 0, 0], [7] * 5], [2, 5])
+
+
+def test_negated_views_are_read_right_and_sparse_tensors_refused():
+    negated = torch.tensor([[1 + 2j, 3 + 4j]]).conj().imag
+    assert tb.collate([{"x": negated}])["x"].tolist() == [[-2, -4]]
+    with pytest.raises(TypeError, match="expected a dense one"):
+        tb.collate([{"x": torch.eye(2).to_sparse()}])

@@ -74,7 +74,9 @@ def test_lists_strings_and_tensors_take_the_config_s_types(connect, model):
     result = client.infer({"ids": [[1], [2], [3]], "text": ["a", "é\0", b"\xff"]})
     assert result["echo"].tolist() == [[b"a"], ["é\0".encode()], [b"\xff"]]
     assert model.calls() == [{"ids": [3, 1], "text": [3, 1]}]
-    result = client.infer({"ids": torch.tensor([4, 5]), "text": "one"}, outputs=["twice"])
+    result = client.infer(
+        {"ids": torch.tensor([4, 5]), "text": bytearray(b"one")}, outputs=["twice"]
+    )
     assert list(result) == ["twice"]
     assert result["twice"].dtype == np.int32
     result["twice"] += 1

@@ -77,10 +77,18 @@ def test_retries_can_be_switched_off_in_the_config(local):
 
 
 def test_a_dead_cuda_context_is_fatal_and_not_retried(deploy):
-    model = fussy(deploy, fresh=True)
-    for result in [*send(model, 1, 16, 2), *send(model, 3)]:
+    model = fussy(deploy)
+    for result in send(model, 1, 16, 2):
         failed(result, "UNAVAILABLE", "fatal", "CUDA")
     assert len(model.calls()) == 1
+
+
+@pytest.mark.parametrize("has_cuda", [True, False])
+def test_only_a_process_with_cuda_stays_dead(local, monkeypatch, has_cuda):
+    monkeypatch.setattr("tritonbatch._run.isolation._has_cuda", lambda: has_cuda)
+    model = fussy(local)
+    send(model, 16)
+    assert isinstance(send(model, 1)[0], dict) == model.model.is_ready() == (not has_cuda)
 
 
 def test_out_of_memory_is_halved_and_remembered(deploy):
@@ -134,6 +142,7 @@ def test_a_row_that_is_too_large_alone_is_refused(local):
     [
         ("{'y': torch.zeros(1, 2, 10).int()}", ["'y'", "[1, 2, 10]", "[2, 10]"]),
         ("'a bare string'", ["returned a str", "['y']"]),
+        ("{'y': (x[0], x[1])}", ["'y' is a tuple of tensors"]),
         ("None", ["NoneType", "['y']"]),
         ("{'why': x}", ["'y' is missing", "['why']"]),
         ("{'y': 'ab'}", ["'y'", "of type str"]),
@@ -184,3 +193,49 @@ def test_a_bug_in_the_library_does_not_escape_execute(local, monkeypatch):
     for result in send(model, 1, 2):
         failed(result, "INTERNAL", "a bug in tritonbatch")
     assert "ZeroDivisionError" in model.log()
+
+
+def test_a_limit_on_memory_is_found_once_and_costs_no_answer(local):
+    body = """
+    options = tb.Options(max_retries=12)
+    def predict(self, batch):
+        note(batch)
+        if len(batch["x"]) > 4:
+            raise MemoryError
+        return {"y": batch["x"]}
+    """
+    model = local("x INT64 [1]", "y INT64 [1]", body, max_batch_size=256)
+    assert [result["y"].item() for result in send(model, *range(256))] == list(range(256))
+    assert [call["x"][0] for call in model.calls()] == [256, 128, 64, 32, 16, 8] + [4] * 64
+
+
+def test_halves_that_are_filled_to_the_same_size_teach_nothing_about_memory(local):
+    body = """
+    options = tb.Options(allowed_rows=[8, 32])
+    failures = [MemoryError]
+    def predict(self, batch):
+        note(batch)
+        if self.failures:
+            raise self.failures.pop()
+        return {"y": batch["x"]}
+    """
+    model = local("x INT64 [1]", "y INT64 [1]", body)
+    send(model, 1, 2, 3)
+    send(model, *range(32))
+    assert [call["x"][0] for call in model.calls()] == [8, 8, 8, 32]
+
+
+def test_the_rows_of_a_list_have_their_own_lengths_and_faults(local):
+    body = """
+    def predict(self, batch):
+        counts = batch["x"][:, 0].tolist()
+        boxes = [[[1, 2]] * n for n in counts]
+        return {"boxes": boxes, "n": [{3: None, 4: 2**70}.get(n, n) for n in counts]}
+    """
+    model = local("x INT64 [1]", "boxes FP32 [-1, 2]; n INT64 [1]", body)
+    none, two, missing, huge = send(model, 0, 2, 3, 4)
+    for result in (none, *send(model, 0)):
+        same(result["boxes"], np.zeros((1, 0, 2)))
+    same(two["boxes"], [[[1, 2], [1, 2]]])
+    failed(missing, "INTERNAL", "'n'")
+    failed(huge, "INTERNAL", "'n'")

@@ -307,3 +307,43 @@ def test_a_server_that_passes_codes_on_needs_no_help_from_the_text(local):
     local("x FP32 [1]", "y FP32 [1]", body, name="engine")
     model = local("x FP32 [1]", "y FP32 [1]", "predict = tb.forward('engine')")
     failed(model.execute([{"x": [1]}])[0], "INVALID_ARG", "'engine' refused the input: no")
+
+
+@pytest.mark.parametrize(
+    ("read", "predict", "write", "expected"),
+    [
+        (
+            "torch.tensor([[n]])",
+            "(data * 2, data * 3)",
+            "[t.item() for t in p]",
+            lambda n: [2 * n, 3 * n],
+        ),
+        ("{'x': torch.tensor([n])}", "{'y': data['x']}", "p['y'].tolist()", lambda n: [n]),
+        ("f'no. {n}'", "[{'text': text} for text in data]", "p", lambda n: [{"text": f"no. {n}"}]),
+        ("[n]", "data.tolist()", "p", lambda n: [n]),
+    ],
+)
+def test_per_request_functions_get_back_the_forms_they_made(
+    tmp_path, read, predict, write, expected
+):
+    functions = f"""
+        def input_fn(body, content_type):
+            n = int(body)
+            return {read}
+        def predict_fn(data, model): return {predict}
+        def output_fn(p, accept): return json.dumps({write})
+        """
+    with LocalModel(write_model(tmp_path / "m", *script_files(functions))) as model:
+        results = model.execute([{"body": "1"}, {"body": "70"}])
+    assert [json.loads(result["answer"].item()) for result in results] == [
+        expected(1),
+        expected(70),
+    ]
+
+
+@pytest.mark.parametrize(
+    "function", ["transform_fn(model, body, content_type, accept)", "input_fn(body, kind, context)"]
+)
+def test_a_function_that_cannot_be_served_is_refused_at_load(tmp_path, function):
+    with pytest.raises(ValueError, match="Write: def"):
+        LocalModel(write_model(tmp_path / "m", *script_files(f"def {function}: pass")))

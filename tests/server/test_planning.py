@@ -85,3 +85,15 @@ def test_the_next_call_is_staged_before_waiting_for_an_asynchronous_device(local
     bad, good = model.execute([{"x": [[5], [1001], [6]]}, {"x": [[7]]}])
     failed(bad, "INTERNAL")
     same(good["y"], [[14]])
+
+
+def test_an_input_that_is_not_ragged_is_never_padded(local):
+    body = """
+    options = tb.Options(scheduler="preemptive")
+    def predict(self, batch):
+        time.sleep(0.002)
+        return {"y": batch["w"].mean(1)}
+    """
+    model = local("x FP32 [-1]; w FP32 [-1] allow_ragged_batch: false", "y FP32 [1]", body)
+    results = model.execute([{"x": [[1]], "w": np.ones((1, 2 + n % 3))} for n in range(60)])
+    assert [result["y"].item() for result in results] == [1] * 60

@@ -280,3 +280,8 @@ def test_a_decoupled_model_answers_over_a_stream(served, options):
     found = {int(each.get_response().id): each.as_numpy("y").item() for each in results}
     assert found == {value: value for value in range(1, 9)}
     assert answers.empty()
+
+
+def test_a_request_larger_than_the_queue_is_not_told_to_retry(local):
+    (result,) = Gated(local, f"{PREEMPTIVE}, max_queue_rows=2").model.execute([{"x": [1, 2, 3]}])
+    failed(result, "INVALID_ARG", "3 rows", "max_queue_rows=2")

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT
+from harness import ROOT, model_files, write_model
 
 from tritonbatch._tools import perf_analyzer
 from tritonbatch._tools.server import ToolError
@@ -69,8 +69,16 @@ def test_a_wheel_with_another_hash_is_refused(tmp_path, monkeypatch):
 
 
 def test_the_gpu_benchmark_s_dry_run_needs_no_triton():
-    code = "import runpy, sys; sys.modules['tritonclient'] = None; runpy.run_module('perf.gpu', run_name='__main__')"
+    code = "import runpy, sys; sys.modules['tritonclient'] = None\n"
+    code += "runpy.run_module('perf.gpu', run_name='__main__')"
     ran = subprocess.run(
         [sys.executable, "-c", code, "cpu"], cwd=ROOT, capture_output=True, text=True
     )
     assert ran.stdout.count("against a") >= 3, ran.stderr
+
+
+def test_what_the_model_raises_is_shown_since_its_log_is_not(command, tmp_path):
+    body = "def predict(self, batch): raise KeyError('mine')"
+    write_model(tmp_path / "m", *model_files("x FP32 [-1]", "y FP32 [1]", body))
+    status, text = command("bench", "m")
+    assert (status, "KeyError: 'mine'" in text, "--lengths" in text) == (1, True, True), text

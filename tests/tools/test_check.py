@@ -1,5 +1,6 @@
 import codecs
 import json
+import re
 
 import pytest
 import tritonclient.grpc as grpc
@@ -26,6 +27,9 @@ MISTAKES = [
     (BLOCK, "dynamic_batching { 2,4,8 }", 6, "preferred_batch_size: [2, 4, 8]", True),
     ("max_batch_size", "max_batchsize", 3, "Write: max_batch_size", True),
     ("max_batch_size: 8", "max_batch_size = 8", 3, "key: value", True),
+    ("TYPE_INT64", "TYPE_BYTES", 4, "TYPE_STRING", True),
+    ("dims: [1]", "shape: [1]", 5, "Write: dims:", True),
+    ('"python"', '"Python"', 2, 'backend: "python"', True),
     ("TYPE_INT64", "INT64", 4, "TYPE_INT64", True),
     ("dims: [1]", "dims: []", 5, "dims: [1]", True),
     ("dims: [1]", "dims: [4] reshape { shape: [3] }", 5, "reshape", True),
@@ -135,6 +139,12 @@ def test_the_user_s_own_faults_are_shown_with_their_place(command, tmp_path):
     write_model(tmp_path / "b", *model_files("x INT64 [-1]", "y FP32 [1]", body))
     status, text = command("check", "b")
     assert (status, "fails even alone" in text, "KeyError: 'mine'" in text) == (1, True, True)
+    assert re.search(r"b/1/model.py:\d+: sample", text)
+    assert "Name one of its models: a, b" in command("check", ".")[1]
+    (tmp_path / "a/1/model.py").write_text("class Mine: pass")
+    assert "class TritonPythonModel(tb.Model)" in command("check", "a")[1]
+    (tmp_path / "a/1/model.py").rename(tmp_path / "a/model.py")
+    assert "there is no model.py" in command("check", "a", "--config-only")[1]
     assert command("check", "absent")[0] == 1
 
 
@@ -152,7 +162,7 @@ def test_samples_of_one_s_own_and_a_model_without_tritonbatch(tmp_path, command)
     )
     with LocalModel(directory) as model:
         assert_batched_equals_alone(model, [{"x": [1, 2]}, {"x": [3, 4]}])
-        with pytest.raises(AssertionError, match="sample 1: output 'y' differs by up to 1.5"):
+        with pytest.raises(AssertionError, match=r"sample 1: output 'y' differs by up to 1\.5"):
             assert_batched_equals_alone(model, [{"x": [1, 2]}, {"x": [3]}])
     (tmp_path / "s.jsonl").write_text('{"x": [1, 2]}\n{"x": [3, 4]}\n')
     assert "on 2 samples" in command("check", "m", "--samples", "s.jsonl")[1]
@@ -199,3 +209,16 @@ def test_an_unsound_environment_is_reported(monkeypatch):
     numpy, _, memory = environment.report(config_of("TYPE_STRING", [2**40]), 1)
     assert (numpy[0], "numpy<2" in numpy[1]) == ("error", True)
     assert (memory[0], "--shm-size" in memory[1]) == ("warning", True)
+
+
+def test_a_check_cannot_pass_because_nothing_shared_a_call(command, tmp_path):
+    predict = "def predict(self, batch): return {'y': batch['x'].%s}"
+    budget = "options = tb.Options(max_elements=100)\n"
+    write_model(
+        tmp_path / "a", *model_files("x FP32 [-1]", "y FP32 [1]", budget + predict % "mean(1)")
+    )
+    assert "no mask" in command("check", "a", "--lengths", "uniform:60,90")[1]
+    assert "padding is untested" in command("check", "a", "--lengths", "70")[1]
+    rigid = "x FP32 [-1] allow_ragged_batch: false"
+    write_model(tmp_path / "b", *model_files(rigid, "y FP32 [1]", predict % "cumsum(0).sum(1)"))
+    assert "rows affect each other" in command("check", "b")[1]

@@ -78,3 +78,10 @@ def test_a_tritonserver_on_path_comes_first(command, tmp_path, monkeypatch):
     text = command("serve", ".", *port_flags())[1]
     assert "from PATH" in text
     assert "--http-address=127.0.0.1" in text
+
+
+def test_a_misplaced_model_py_does_not_hang(command, tmp_path):
+    folder = write_model(tmp_path / "models" / "m", *PLAIN)
+    (folder / "1" / "model.py").rename(folder / "model.py")
+    status, text = command("serve", "models", *port_flags())
+    assert (status, "model file not found" in text) == (1, True), text

@@ -43,7 +43,8 @@ def test_every_template_passes_check_and_serves_as_it_is(command, triton, tmp_pa
     name = f"my-{template}"
     assert command("new", f"models/{name}", "--template", template)[0] == 0
     status, text = command("check", f"models/{name}")
-    assert (status, text.splitlines()[-1]) == (0, "errors: 0, warnings: 0"), text
+    warnings = int(template == "gpu")  # that it was checked on the CPU
+    assert (status, text.splitlines()[-1]) == (0, f"errors: 0, warnings: {warnings}"), text
     models = [load(triton, each) for each in sorted((tmp_path / "models").iterdir(), reverse=True)]
     assert models[-1].name == name
     equal_alone(models[-1], generate(models[-1].client._config, [3, 9, 5]))

@@ -7,20 +7,24 @@ sample on each line, or a folder with a sample in each file.
 
 import argparse
 import logging
+import re
 import traceback
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .._tools.server import ToolError
+from .._tools.server import ToolError, logged_error
 
 if TYPE_CHECKING:
-    from .._tools.pbtxt import ConfigFile
+    from .._spec.config import ModelConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("directory", type=Path, metavar="MODEL_DIR", help="the folder that holds config.pbtxt")
-    add("--samples", type=Path, metavar="PATH", help="real input; the default is generated")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--samples", type=Path, metavar="PATH", help="real input; the default is generated")
+    source("--lengths", help="sizes of generated input, as in uniform:8000,16000; see `bench`")
     add(
         "--tolerance",
         type=float,
@@ -42,7 +46,8 @@ class _Check:
         self.counts[verdict] += 1
         print(f"{verdict}: {place}{text}".replace("\n", "\n    "), flush=True)
 
-    def model(self, directory: Path, samples: Path | None) -> None:
+    def model(self, directory: Path, given: bool = True) -> None:
+        """`given` tells whether the command's samples are meant for this model."""
         from .._spec.config import ModelConfig
         from .._tools import environment, lint, pbtxt
 
@@ -63,47 +68,76 @@ class _Check:
         for name in lint.steps_of(file):
             step = directory.resolve().parent / name
             if step not in self._seen:
-                self.model(step, None)
-        if lint.is_python(file) and not self.options.config_only:
-            self._answers(file, samples)
-            groups = file.config.get("instance_group") or [{}]
-            instances = sum(group.get("count", 1) for group in groups)
-            for verdict, text in environment.report(ModelConfig.read(file.config), instances):
-                self.say(verdict, text)
+                self.model(step, given=False)
+        if self.options.config_only or "ensemble_scheduling" in file.config:
+            return
+        if not lint.is_python(file):
+            self.say("warning", "the model was not run, because its backend is not python")
+            return
+        config = ModelConfig.read(file.config)
+        samples = self._samples(config, given)
+        self._answers(directory, samples)
+        groups = file.config.get("instance_group") or [{}]
+        instances = sum(group.get("count", 1) for group in groups)
+        for verdict, text in environment.report(config, instances, _longest(samples)):
+            self.say(verdict, text)
+        if (
+            any(group.get("kind") == "KIND_GPU" for group in groups)
+            and self.options.device == "cpu"
+        ):
+            self.say(
+                "warning", "the config asks for a GPU. To check it on one, add --device cuda:0"
+            )
 
-    def _answers(self, file: "ConfigFile", path: Path | None) -> None:
-        from .._spec.config import ModelConfig
-        from .._tools.samples import read_samples
-        from ..testing import LocalModel, assert_batched_equals_alone
+    def _samples(self, config: "ModelConfig", given: bool) -> list[Any] | None:
+        from .._tools.samples import draw_lengths, generate, read_samples
 
-        directory = file.path.parent
-        samples = read_samples(path, ModelConfig.read(file.config)) if path else None
+        if given and self.options.lengths:
+            return generate(config, draw_lengths(self.options.lengths, 6))
+        path = self.options.samples
+        samples = read_samples(path, config) if given and path else None
         if samples is not None and len(samples) < 2:
             raise ToolError(f"{path} holds one sample, expected two or more of different lengths")
-        log = _LastError(self.options.verbose)
+        return samples
+
+    def _answers(self, directory: Path, samples: list[Any] | None) -> None:
+        from ..testing import LocalModel, assert_batched_equals_alone
+
+        log = _Log(self.options.verbose)
         logger = logging.getLogger("tritonbatch.testing")
         logger.setLevel(logging.INFO)
         logger.addHandler(log)
         try:
             with LocalModel(directory, device=self.options.device) as model:
                 self.say("ok", "; ".join(["the model loads", *log.notes]))
-                assert_batched_equals_alone(model, samples, tolerance=self.options.tolerance)
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
+                    assert_batched_equals_alone(model, samples, tolerance=self.options.tolerance)
         except Exception as error:
             if self.options.verbose:
                 traceback.print_exc()
-            self.say("error", *_explained(error, directory.resolve(), log.last))
+            self.say("error", *_explained(error, directory.resolve(), "\n".join(log.errors)))
         else:
             given = f"{len(samples)} samples" if samples else "generated input"
             self.say("ok", f"answers in a batch equal answers alone, on {given}")
+            for each in caught:
+                if "padding is untested" in str(each.message):
+                    self.say("warning", str(each.message))
         finally:
             logger.removeHandler(log)
 
 
-class _LastError(logging.Handler):
+def _longest(samples: list[Any] | None) -> int:
+    arrays = [array for sample in samples or () for array in sample.values()]
+    items = [item for array in arrays if array.dtype == object for item in array.flat]
+    return max([512, *(max(array.shape) for array in arrays), *map(len, items)])
+
+
+class _Log(logging.Handler):
     def __init__(self, verbose: bool) -> None:
         super().__init__()
         self._verbose = verbose
-        self.last = ""
+        self.errors: list[str] = []
         self.notes: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -111,28 +145,26 @@ class _LastError(logging.Handler):
         if self._verbose:
             print(text)
         if record.levelno >= logging.ERROR:
-            self.last = text.strip().splitlines()[-1]
+            self.errors.append(text)
         elif " batches run " in text:
             self.notes.append(text.rpartition(": ")[2])
 
 
-def _explained(error: Exception, directory: Path, logged: str) -> tuple[str, str]:
+def _explained(error: Exception, directory: Path, log: str) -> tuple[str, str]:
     """The text, and the place in the user's own code if there is one."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if directory in Path(frame.filename).parents]
-    if isinstance(error, AssertionError) and not own:
-        return f"{error}\nThe log says: {logged}" if logged and "log" in str(error) else str(
-            error
-        ), ""
-    place = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
-    return f"{type(error).__name__}: {error}", place
+    text, trace = (
+        f"{type(error).__name__}: {error}",
+        "".join(traceback.format_tb(error.__traceback__)),
+    )
+    if isinstance(error, AssertionError) and str(directory) not in trace:
+        text, trace = logged_error(str(error), log)
+    own = re.findall(rf'File "({re.escape(str(directory))}/[^"]+)", line (\d+)', trace)
+    return text, "{}:{}: ".format(*own[-1]) if own else ""
 
 
 def run(options: argparse.Namespace) -> int:
     check = _Check(options)
     directory = options.directory
-    check.model(
-        directory.parent if directory.name == "config.pbtxt" else directory, options.samples
-    )
+    check.model(directory.parent if directory.name == "config.pbtxt" else directory)
     print(f"errors: {check.counts['error']}, warnings: {check.counts['warning']}")
     return 1 if check.counts["error"] else 0

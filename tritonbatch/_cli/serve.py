@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from .._tools.server import Server, ToolError
+from .._tools.server import Server, ToolError, unescaped
 
 _RECORD = re.compile(r"([IWE])\d{4} \S+ \d+ \S+\] ")
 _HARMLESS = re.compile(r"CUDA|Cuda|cuda|NVML|DCGM|pinned system memory")
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
         # While it starts, Triton prints pages of tables, and complains if there is no GPU.
         notable = record and record[1] == "W" and not _HARMLESS.search(line)
         if ready or verbose or notable or (record and "tritonbatch: " in line):
-            print(line, end="", file=sys.stderr, flush=True)
+            print(unescaped(line), end="", file=sys.stderr, flush=True)
 
     ports = (options.http_port, options.grpc_port, options.metrics_port)
     print(f"Loading the models in {options.repository} ...", file=sys.stderr, flush=True)

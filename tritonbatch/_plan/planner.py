@@ -43,7 +43,7 @@ class Planner:
         self.max_rows = (options.max_rows or filled) if max_batch_size else 1
         if allowed:
             self.max_rows = min(self.max_rows, allowed[-1])
-        self._ceiling = math.inf  # elements; lowered when memory runs out
+        self.ceiling = math.inf  # elements; lowered when memory runs out
         self._wasteful_batches = 0
         self._cutter = functools.lru_cache(maxsize=64)(self._new_cutter)
 
@@ -64,21 +64,16 @@ class Planner:
     def seconds(self, items: list[Any], geometry: Geometry) -> float | None:
         """The expected time of one call on all items, infinite if that is over budget."""
         rows, elements, _, fits = self.load(items, geometry)
-        return (
-            self.costs.seconds(rows, elements) if fits and elements <= self._ceiling else math.inf
-        )
-
-    def stay_below(self, elements: float) -> None:
-        self._ceiling = min(self._ceiling, elements)
+        return self.costs.seconds(rows, elements) if fits and elements <= self.ceiling else math.inf
 
     def plan(self, items: list[Any], geometry: Geometry) -> Plan | None:
         """The calls to make, or None for one call on the items as they are."""
         cutter = self._cutter(geometry)
         rows, elements, real, fits = cutter.load(items)
         fewest = None
-        if not fits or elements > self._ceiling:
+        if not fits or elements > self.ceiling:
             # With a fixed cost above any padding, this is the least padding in the fewest calls.
-            fewest = cutter.cut(items, (1.0, 0.5 / max(elements, 1), 0.0), self._ceiling, math.inf)[
+            fewest = cutter.cut(items, (1.0, 0.5 / max(elements, 1), 0.0), self.ceiling, math.inf)[
                 0
             ]
         if self.options.plan == "single" or len(items) == 1 or real == elements:
@@ -96,7 +91,7 @@ class Planner:
                 for call in fewest
             )
             plain = sum(cost.seconds(*cutter.load(call)[:2]) for call in parts)
-        cheapest, seconds = cutter.cut(items, cost, self._ceiling, math.inf)
+        cheapest, seconds = cutter.cut(items, cost, self.ceiling, math.inf)
         return cheapest if plain - seconds > max(_CLEAR_SHARE * plain, _CLEAR_SECONDS) else fewest
 
     def _cost(self) -> Cost | None:
@@ -133,7 +128,7 @@ class Planner:
         """The cheapest calls that each fit a time slice, or hold a single row."""
         # A fit is not trusted far beyond its samples, so calls start small and grow.
         cost = self._cost()
-        most = min(self._ceiling, self.costs.largest * (4 if cost else 2))
+        most = min(self.ceiling, self.costs.largest * (4 if cost else 2))
         if cost is None:
             return self._cutter(geometry).cut(items, (1.0, 1 / (most + 1), 0.0), most, math.inf)[0]
         return self._cutter(geometry).cut(items, cost, most, self.slice_seconds())[0]

@@ -41,7 +41,7 @@ class Admission:
         else:
             verdicts = [count_rows(request) for request in requests]
         pieces = []
-        group, exact = self._group, not signature.pads
+        layout, group = self._layout, self._group
         for job, verdict in zip(jobs, verdicts, strict=True):
             if type(verdict) is str:
                 job.fail("INVALID_ARG", verdict)
@@ -53,8 +53,8 @@ class Admission:
                     f"input '{next(iter(job.inputs))}' has no rows, expected 1 or more",
                 )
                 continue
-            if self._group_by or (exact and size):
-                group = Group(self._layout, self._grouping(job), size if exact else ())
+            if self._group_by or layout.rigid:
+                group = Group.of(layout, self._grouping(job), size)
             pieces.append(Piece(job, job.inputs, job.rows, size, group))
         if self._hooks.check:
             for piece in pieces:

@@ -57,7 +57,7 @@ class Answers:
         fields = open_outputs(check_mapping(results, list(declared)), declared)
         padded = [each.name for each in batch._layout.fields if each.axes]
         for field in fields:
-            ranked = getattr(results[field.name], "ndim", 1) > 1
+            ranked = _has_inner_axes(results[field.name])
             if self._signature.pads and padded and ranked and field.name not in declared:
                 raise OutputError(
                     f"input '{padded[0]}' is padded, so say how output '{field.name}' is cut. "
@@ -152,3 +152,9 @@ class Answers:
 def _with_row(value: Any) -> Any:
     """Gives the result of a model without batching the row axis that splitting expects."""
     return value[None] if isinstance(value, np.ndarray | torch.Tensor) else [value]
+
+
+def _has_inner_axes(value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return getattr(value, "ndim", 0) > 1
+    return any(isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in value)

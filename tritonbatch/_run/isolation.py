@@ -4,6 +4,8 @@ import secrets
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -37,6 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_fatal(error: BaseException) -> bool:
+    """Whether the error says that the calling thread's CUDA context is dead."""
     if isinstance(error, RequestError | ForwardedError):
         return False
     if torch.cuda.is_initialized():
@@ -47,7 +50,11 @@ def is_fatal(error: BaseException) -> bool:
             return not is_out_of_memory(again)
         return False
     text = _text(error) if isinstance(error, RuntimeError) else ""
-    return text.startswith("CUDA error") and any(sign in text for sign in _STICKY)
+    return text.startswith("CUDA error: ") and any(sign in text for sign in _STICKY)
+
+
+def _has_cuda() -> bool:
+    return "libcuda.so" in Path("/proc/self/maps").read_text(errors="replace")
 
 
 def _text(error: BaseException) -> str:
@@ -57,11 +64,18 @@ def _text(error: BaseException) -> str:
         return type(error).__name__
 
 
+class Memory(Protocol):
+    """Remembers what size of call the model has memory for."""
+
+    def fits_memory(self, pieces: list[Piece]) -> bool: ...
+    def stay_within(self, halves: list[list[Piece]]) -> None: ...
+
+
 @dataclass
 class _Search:
     stage: str
     work: Callable[[list[Piece]], None]
-    too_large: Callable[[list[Piece]], None] | None
+    memory: Memory | None
     retries: int  # that are left
 
 
@@ -81,21 +95,20 @@ class Isolator:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self.dead = self.dead or is_fatal(error)
-            job.fail(*self._explain(stage, error, alone=True))
+            job.fail(*self._explain(stage, error, True, is_fatal(error)))
 
     def together(
         self,
         stage: str,
         pieces: list[Piece],
         work: Callable[[list[Piece]], None],
-        too_large: Callable[[list[Piece]], None] | None = None,
+        memory: Memory | None = None,
     ) -> None:
         """Runs code that serves many requests, and on halves of them if it raises.
 
-        `too_large` hears of each call that ran out of memory by its size, not by one row's fault.
+        `memory` hears of each call that ran out of memory by its size, not by one row's fault.
         """
-        self._attempt(_Search(stage, work, too_large, self.max_retries), pieces)
+        self._attempt(_Search(stage, work, memory, self.max_retries), pieces)
 
     def _attempt(self, search: _Search, pieces: list[Piece]) -> bool:
         """Returns whether memory sufficed, in the end, for every row."""
@@ -108,29 +121,38 @@ class Isolator:
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            self.dead = self.dead or is_fatal(error)
-            memory = is_out_of_memory(error)
-            halves = _halve_rows(pieces) if memory else _halve_requests(pieces)
-            if self.dead or not halves or search.retries < 2 or not _worth_halving(error):
+            fatal, exhausted = is_fatal(error), is_out_of_memory(error)
+            halves = _halve_rows(pieces) if exhausted else _halve_requests(pieces)
+            if fatal or not halves or search.retries < 2 or not _worth_halving(error):
                 alone = all(piece.job is pieces[0].job for piece in pieces)
-                _fail(pieces, self._explain(search.stage, error, alone))
-                if memory and halves and search.too_large and self.max_retries < 2:
-                    search.too_large(pieces)  # there is no other way to find out
-                return not memory
+                _fail(pieces, self._explain(search.stage, error, alone, fatal))
+                if exhausted and halves and search.memory and self.max_retries < 2:
+                    search.memory.stay_within(halves)  # there is no other way to find out
+                return not exhausted
             if search.retries == self.max_retries and not isinstance(error, RequestError):
                 self._log.warning(f"{search.stage} raised; trying halves\n{traceback.format_exc()}")
         # The exception is gone by now, and with it the memory that its frames held.
         search.retries -= 2
-        sufficed = True
-        for half in halves:
-            if live := [piece for piece in half if piece.job.error is None]:
-                self._stats.retries += 1
-                sufficed &= self._attempt(search, live)
-        if memory and sufficed and search.too_large:
-            search.too_large(pieces)
+        sufficed = self._retry(search, halves)
+        if exhausted and sufficed and search.memory:
+            search.memory.stay_within(halves)
         return sufficed
 
-    def _explain(self, stage: str, error: BaseException, alone: bool) -> Failure:
+    def _retry(self, search: _Search, halves: list[list[Piece]]) -> bool:
+        sufficed = True
+        for half in halves:
+            live = [piece for piece in half if piece.job.error is None]
+            if not live:
+                continue
+            # The first half may have shown that this one is too large, which needs no new proof.
+            if search.memory and not search.memory.fits_memory(live) and (cut := _halve_rows(live)):
+                sufficed &= self._retry(search, cut)
+            else:
+                self._stats.retries += 1
+                sufficed &= self._attempt(search, live)
+        return sufficed
+
+    def _explain(self, stage: str, error: BaseException, alone: bool, fatal: bool) -> Failure:
         """What a client may read. A foreign exception's text may hold paths or others' data."""
         if alone and isinstance(error, RequestError):
             return Failure("INVALID_ARG", _text(error))
@@ -138,7 +160,8 @@ class Isolator:
             return Failure(error.code, f"model '{error.model}' refused the input: {error}")
         mark = secrets.token_hex(4)
         self._log.error(f"error {mark}: {stage} failed\n{traceback.format_exc()}")
-        if self.dead:
+        if fatal:
+            self.dead = _has_cuda()  # without it, the words alone must not disable the model
             self._log.error(FATAL.message)
             return FATAL
         if isinstance(error, OutputError | ConfigError):

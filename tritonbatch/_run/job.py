@@ -47,7 +47,11 @@ class Group(NamedTuple):
 
     layout: Layout
     parameters: tuple[tuple[str, type, Any], ...] = ()  # with the type, so that True is not 1
-    size: tuple[int, ...] = ()  # set where nothing may be padded
+    rigid: tuple[int, ...] = ()  # the sizes that may not be padded
+
+    @classmethod
+    def of(cls, layout: Layout, parameters: Any, size: tuple[int, ...]) -> "Group":
+        return cls(layout, parameters, tuple(size[index] for index in layout.rigid))
 
     def parameter_values(self) -> dict[str, Any]:
         return {name: value for name, _, value in self.parameters}

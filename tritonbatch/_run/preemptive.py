@@ -50,6 +50,15 @@ class Preemptive:
         for piece in self._runner.admit(jobs):
             held[piece.job].pieces.append(piece)
         entries = [self._entry(each) for each in held.values() if not each.job.done]
+        options = self._runner.options
+        limits = (
+            f"max_queue_rows={options.max_queue_rows}, max_queue_bytes={options.max_queue_bytes}"
+        )
+        for entry in entries:
+            if entry.rows > options.max_queue_rows or entry.bytes > options.max_queue_bytes:
+                size = f"{entry.rows} rows of {entry.bytes} bytes in all"
+                entry.item.job.fail("INVALID_ARG", f"got {size}, expected at most {limits}")
+        entries = [entry for entry in entries if not entry.item.job.done]
         refused = [job for job in jobs if job.done]
         with self._changed:
             closed = self._closed
@@ -57,11 +66,7 @@ class Preemptive:
             self._changed.notify()
         for job in refused:
             self._send(job)
-        options = self._runner.options
-        full = (
-            f"the queue is full: it holds max_queue_rows={options.max_queue_rows} and "
-            f"max_queue_bytes={options.max_queue_bytes} at most"
-        )
+        full = f"the queue is full ({limits})"
         self._refuse(shed, "UNAVAILABLE", "the model is being unloaded" if closed else full)
 
     def close(self) -> None:

@@ -46,6 +46,8 @@ class Preparation:
             job = piece.job
             if self._hooks.read:
                 self._isolator.alone("the input function", job, self._read)
+            elif self._fault is RequestError:
+                self._complete(job)
             if job.error is None:
                 raw = Piece(
                     job, job.inputs, job.rows, (), piece.group, 0, [{} for _ in range(job.rows)]
@@ -62,6 +64,13 @@ class Preparation:
         order = {piece.job: index for index, piece in enumerate(pieces)}
         live = (piece for piece in prepared if piece.job.error is None)
         return sorted(live, key=lambda piece: (order[piece.job], piece.start))
+
+    def _complete(self, job: Job) -> None:
+        """Where there is no config, the declarations say which inputs a request needs."""
+        for name, declared in self._signature.inputs.items():
+            if name not in job.inputs and declared.default is None:
+                job.fail("INVALID_ARG", f"input '{name}' is missing; got {list(job.inputs)!r:.200}")
+            job.inputs.setdefault(name, [declared.default] * job.rows)
 
     def _read(self, job: Job) -> None:
         if self._hooks.read:
@@ -155,8 +164,7 @@ class Preparation:
         (verdict,) = layout.checking.inspect([inputs])
         if isinstance(verdict, str):
             raise RequestError(verdict)
-        exact = () if self._signature.pads else verdict[1]
-        group = Group(layout, raw.group.parameters, exact)
+        group = Group.of(layout, raw.group.parameters, verdict[1])
         return Piece(raw.job, inputs, 1, verdict[1], group, number, [context])
 
     def _array(self, name: str, value: Any) -> Array:
@@ -212,7 +220,9 @@ class Preparation:
             declared = dataclasses.replace(
                 self._signature.inputs.get(name, _UNDECLARED), default=None
             )
-            fields.append(InputField(name, dtype, dims, declared, allowed))
+            tensor = self._configured.get(name)
+            ragged = tensor is None or self._signature.is_ragged(tensor)
+            fields.append(InputField(name, dtype, dims, declared, allowed, ragged))
         return Layout(fields)
 
 

@@ -64,9 +64,10 @@ class Runner:
         self._staged: tuple[list[Piece], Batch] | None = None
 
     def in_one_call(self, inputs: Mapping[str, Input]) -> "Runner":
-        """A runner for the same model that never cuts by cost, with some declarations replaced."""
+        """A runner for the same model that cuts neither by cost nor by `max_elements`, with some
+        declarations replaced."""
         old = self.signature
-        parameters = {**old.config.parameters, "plan": "single"}
+        parameters = {**old.config.parameters, "plan": "single", "max_elements": str(2**62)}
         config = dataclasses.replace(old.config, parameters=parameters)
         inputs = {**old.inputs, **inputs}
         return Runner(
@@ -75,6 +76,7 @@ class Runner:
 
     def admit(self, jobs: list[Job]) -> list[Piece]:
         """Checks and decodes requests. Returns the pieces to compute; other jobs have failed."""
+        self.device.activate()
         stats = self.stats
         stats.batches += 1
         arrived = time.perf_counter()
@@ -141,11 +143,16 @@ class Runner:
             self._call(some, then if some is live else None, borrow and some is live)
 
         if live:
-            self.isolator.together("predict", live, work, self._too_large_for_memory)
+            self.isolator.together("predict", live, work, self)
 
-    def _too_large_for_memory(self, pieces: list[Piece]) -> None:
+    def fits_memory(self, pieces: list[Piece]) -> bool:
         rows, elements, *_ = self.load(pieces)
-        self.planner.stay_below(elements * math.ceil(rows / 2) / rows)
+        return elements <= self.planner.ceiling or rows == min(self.options.allowed_rows, default=1)
+
+    def stay_within(self, halves: list[list[Piece]]) -> None:
+        worked = max(self.load(half)[1] for half in halves)
+        if worked < self.load(halves[0] + halves[1])[1]:  # filler may make a half as large
+            self.planner.ceiling = min(self.planner.ceiling, worked)
 
     def _call(self, pieces: list[Piece], then: list[Piece] | None, borrow: bool) -> None:
         started = time.perf_counter()

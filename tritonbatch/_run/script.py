@@ -1,6 +1,7 @@
 """Makes hooks from a script of plain functions, under the names that SageMaker uses."""
 
-import functools
+import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -14,91 +15,151 @@ from .._tensors.batch import Batch
 from .hooks import Hooks, with_parameters
 
 DEFAULT_CONTENT_TYPE = "application/json"
-_STEPS = ("batch_input_fn", "batch_predict_fn", "batch_output_fn")
+CONTENT_TYPE = "content_type"  # a request parameter, and a key of what `output_fn` wrote
+_BARE_INPUT = "input"  # the name of what `input_fn` returns, if that is no dict
+_ARGUMENTS = {
+    "model_fn": "model_dir",
+    "check_fn": "request",
+    "batch_input_fn": "rows",
+    "batch_predict_fn": "batch, model",
+    "batch_output_fn": "outputs, batch",
+    "batch_transform_fn": "model, rows",
+    "input_fn": "body, content_type",
+    "predict_fn": "data, model",
+    "output_fn": "prediction, accept",
+}
 
 
 def namespace_of(script: ModuleType | Mapping[str, Any]) -> Mapping[str, Any]:
     return vars(script) if isinstance(script, ModuleType) else script
 
 
+def _check_script(script: Mapping[str, Any]) -> None:
+    if "model_fn" not in script:
+        raise ConfigError("the script has no model_fn. Add: def model_fn(model_dir): ...")
+    for name in _ARGUMENTS.keys() & script.keys():
+        try:
+            with contextlib.suppress(ValueError):  # a built-in function may have no signature
+                inspect.signature(script[name]).bind(*_ARGUMENTS[name].split(","))
+        except TypeError:
+            raise ConfigError(
+                f"{name} has other arguments. Write: def {name}({_ARGUMENTS[name]})"
+            ) from None
+    steps = [
+        name for name in ("batch_input_fn", "batch_predict_fn", "batch_output_fn") if name in script
+    ]
+    if "batch_transform_fn" in script and steps:
+        raise ConfigError(f"the script has batch_transform_fn and {steps[0]}, expected one of them")
+    if "transform_fn" in script and not steps and "batch_transform_fn" not in script:
+        raise ConfigError(
+            "transform_fn cannot be batched. Write: def batch_transform_fn(model, rows)"
+        )
+
+
 def load_script(
     script: Mapping[str, Any], model_dir: str, device: torch.device, outputs: Sequence[str]
 ) -> Hooks:
     """Calls `model_fn`. A result that is no mapping goes by the name of the only output."""
-    if "model_fn" not in script:
-        raise ConfigError("the script has no model_fn. Add: def model_fn(model_dir): ...")
-    transform = script.get("batch_transform_fn")
-    if transform and (others := [name for name in _STEPS if name in script]):
-        raise ConfigError(
-            f"the script has batch_transform_fn and {others[0]}, expected one of them"
-        )
+    _check_script(script)
     model = script["model_fn"](model_dir)
     if isinstance(model, torch.nn.Module):
         model = model.to(device).eval()
+    transform = script.get("batch_transform_fn")
+    preprocess, postprocess = script.get("batch_input_fn"), script.get("batch_output_fn")
+    reader = _Reader(script["input_fn"]) if "input_fn" in script and not preprocess else None
+    writer = (
+        _Writer(script["output_fn"], outputs) if "output_fn" in script and not postprocess else None
+    )
 
-    def named(result: Any) -> Any:
+    def predict(batch: Batch) -> Any:
+        if transform:
+            return transform(model, _kept_rows(batch))
+        if "batch_predict_fn" in script:
+            return script["batch_predict_fn"](batch, model)
+        data = _sole(batch) if reader is None or _BARE_INPUT in batch else batch
+        if "predict_fn" in script:
+            return script["predict_fn"](data, model)
+        return model(**batch) if data is batch else model(data)
+
+    def finish(result: Any, batch: Batch) -> Any:
+        if writer:
+            return writer.name(result)
+        result = postprocess(result, batch) if postprocess else result
         bare = isinstance(result, torch.Tensor | np.ndarray | list)
         return {outputs[0]: result} if bare and len(outputs) == 1 else result
 
-    if transform:
-        return Hooks(
-            check=script.get("check_fn"),
-            preprocess=_keep_rows,
-            predict=lambda batch: named(transform(model, _kept_rows(batch))),
-        )
-    predict = script.get("batch_predict_fn") or functools.partial(
-        _predict, script.get("predict_fn")
-    )
-    preprocess, postprocess = script.get("batch_input_fn"), script.get("batch_output_fn")
-    read = None if preprocess else script.get("input_fn")
-    write = None if postprocess else script.get("output_fn")
-
-    def finish(result: Any, batch: Batch) -> Any:
-        if write:
-            return result if isinstance(result, Mapping) else {"output": result}
-        return named(postprocess(result, batch) if postprocess else result)
-
     return Hooks(
         check=script.get("check_fn"),
-        read=read and functools.partial(_read, read),
-        preprocess=preprocess,
-        predict=lambda batch: predict(batch, model),
+        read=reader,
+        preprocess=_keep_rows if transform else preprocess,
+        predict=predict,
         postprocess=finish,
-        write=write and functools.partial(_write, write, outputs),
+        write=writer,
     )
 
 
 def _sole(values: Mapping[str, Any]) -> Any:
-    """Per-request functions expect a bare tensor where there is just one."""
     return next(iter(values.values())) if len(values) == 1 else values
 
 
-def _predict(predict_fn: Callable[[Any, Any], Any] | None, batch: Batch, model: Any) -> Any:
-    if predict_fn:
-        return predict_fn(_sole(batch), model)
-    return model(_sole(batch)) if len(batch) == 1 else model(**batch)
+class _Reader:
+    """A per-request `input_fn`."""
+
+    def __init__(self, input_fn: Callable[[Any, str], Any]) -> None:
+        self._input_fn = input_fn
+
+    def __call__(self, request: Batch) -> Mapping[str, Any]:
+        data = _sole(request)
+        if isinstance(data, np.ndarray) and data.dtype == object and data.size == 1:
+            data = data.item()
+        try:
+            made = self._input_fn(data, request.parameters.get(CONTENT_TYPE, DEFAULT_CONTENT_TYPE))
+        except ValueError as error:
+            # SageMaker scripts know no RequestError, and reject input this way.
+            raise RequestError(f"the input could not be read ({type(error).__name__})") from error
+        columns = made if isinstance(made, Mapping) else {_BARE_INPUT: made}
+        for name, rows in columns.items():
+            if not isinstance(rows, str | bytes | list | tuple) and not getattr(rows, "ndim", 0):
+                raise RequestError(f"input '{name!s:.80}' is {type(rows).__name__}, expected rows")
+        return {k: [v] if isinstance(v, str | bytes) else v for k, v in columns.items()}
 
 
-def _read(input_fn: Callable[[Any, str], Any], request: Batch) -> Mapping[str, Any]:
-    data = _sole(request)
-    if isinstance(data, np.ndarray) and data.dtype == object and data.size == 1:
-        data = data.item()
-    try:
-        made = input_fn(data, request.parameters.get("content_type", DEFAULT_CONTENT_TYPE))
-    except ValueError as error:
-        # SageMaker scripts know no RequestError, and reject input this way.
-        raise RequestError(f"the input could not be read ({type(error).__name__})") from error
-    return made if isinstance(made, Mapping) else {"input": made}
+class _Writer:
+    """A per-request `output_fn`, which gets its rows in the form that the prediction had."""
 
+    def __init__(self, output_fn: Callable[[Any, str], Any], outputs: Sequence[str]) -> None:
+        self._output_fn = output_fn
+        self._outputs = outputs
+        self._form: type = dict
+        self._types: dict[str, type] = {}
 
-def _write(output_fn: Callable[[Any, str], Any], names: Sequence[str], outputs: Batch) -> Any:
-    tensors = {name: to_torch(value) for name, value in outputs.items()}
-    body = output_fn(_sole(tensors), outputs.parameters.get("accept", DEFAULT_CONTENT_TYPE))
-    if isinstance(body, tuple) and len(body) == 2 and isinstance(body[1], str):
-        body = body[0]  # SageMaker also allows (body, content type)
-    if isinstance(body, Mapping):
-        return body
-    return {names[0]: [body] if isinstance(body, bytes | str) else body}
+    def name(self, result: Any) -> Mapping[str, Any]:
+        named: Mapping[str, Any] = result
+        if isinstance(result, tuple):
+            named = {f"output_{index}": part for index, part in enumerate(result)}
+        elif not isinstance(result, Mapping):
+            named = {"output": result}
+        self._form = type(result)
+        self._types = {name: type(value) for name, value in named.items()}
+        return named
+
+    def _restored(self, name: str, rows: Any) -> Any:
+        kind = self._types.get(name, torch.Tensor)
+        return rows.tolist() if kind is list else rows if kind is np.ndarray else to_torch(rows)
+
+    def __call__(self, outputs: Batch) -> Mapping[str, Any]:
+        prediction: Any = {name: self._restored(name, rows) for name, rows in outputs.items()}
+        if not issubclass(self._form, Mapping):
+            prediction = (
+                tuple(prediction.values()) if issubclass(self._form, tuple) else _sole(prediction)
+            )
+        accept = outputs.parameters.get("accept", DEFAULT_CONTENT_TYPE)
+        body = self._output_fn(prediction, accept)
+        if isinstance(body, tuple) and len(body) == 2 and isinstance(body[1], str):
+            body, accept = body
+        if isinstance(body, bytes | str):
+            return {self._outputs[0]: [body], CONTENT_TYPE: accept}
+        return body if isinstance(body, Mapping) else {self._outputs[0]: body}
 
 
 def _keep_rows(rows: Batch) -> Mapping[str, Any]:

@@ -96,7 +96,8 @@ class ModelConfig:
             (
                 name,
                 f"input '{name}' has a variable axis but is not ragged, so Triton batches equal "
-                "shapes only. Add to that input: allow_ragged_batch: true",
+                "shapes only. If the model can be padded, add to that input: "
+                "allow_ragged_batch: true",
             )
             for name, tensor in self.inputs.items()
             if -1 in tensor.wire_dims and not tensor.ragged

@@ -36,6 +36,7 @@ class InputField:
     dims: tuple[int, ...]
     declared: Input
     allowed: tuple[int, ...] = ()
+    ragged: bool = True  # if not, rows share a call only where this input's sizes are equal
 
     def __post_init__(self) -> None:
         declared = self.declared

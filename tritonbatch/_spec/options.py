@@ -100,7 +100,7 @@ class Options:
     max_rows: int | None = None
     max_elements: int | None = None
     max_bytes: int = MAX_BYTES
-    max_retries: int = 64
+    max_retries: int = 256
     allowed_rows: Sequence[int] = ()
     allowed_lengths: Sequence[int] = ()
     group_by: Sequence[str] = ()

@@ -63,7 +63,7 @@ class Signature:
         }
         self.pads = bool(self.options.allowed_lengths) or (
             self.batched
-            and (self._makes_inputs or any(map(self._is_ragged, config.inputs.values())))
+            and (self._makes_inputs or any(map(self.is_ragged, config.inputs.values())))
         )
 
         self.answers = {name: self._answer(name, makes_outputs) for name in config.outputs}
@@ -92,7 +92,7 @@ class Signature:
                 f"allowed_rows, {options.allowed_rows[0]}"
             )
 
-    def _is_ragged(self, tensor: TensorConfig) -> bool:
+    def is_ragged(self, tensor: TensorConfig) -> bool:
         decoder = self.inputs.get(tensor.name, Input()).decode
         decoded_ragged = decoder is not None and -1 in getattr(decoder, "_dims", (-1,))
         return decoded_ragged or (tensor.ragged and -1 in tensor.dims)
@@ -130,7 +130,7 @@ class Signature:
                 f"{tensor.dtype.name}. Remove dtype="
             )
         allowed = tuple(self.options.allowed_lengths)
-        return InputField(name, tensor.dtype, tensor.dims, declared, allowed)
+        return InputField(name, tensor.dtype, tensor.dims, declared, allowed, tensor.ragged)
 
     def _followed(self, field: InputField) -> list[InputField]:
         """The required inputs whose sizes a scalar default takes on its variable axes."""
@@ -155,7 +155,7 @@ class Signature:
     def _check_result(self, field: OutputField) -> None:
         name, like = field.name, field.declared.like
         if self.pads and -1 in (field.dims or ()) and name not in self.outputs:
-            ragged = [each.name for each in self.config.inputs.values() if self._is_ragged(each)]
+            ragged = [each.name for each in self.config.inputs.values() if self.is_ragged(each)]
             raise ConfigError(
                 f"output '{name}' has a variable axis and the inputs are padded, so say how it is "
                 f'cut. Add to outputs: "{name}": tb.Output(like="{(ragged or ["..."])[0]}"), or '

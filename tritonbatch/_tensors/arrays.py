@@ -52,7 +52,8 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
         if value.layout is not torch.strided or value.is_nested:
             raise TypeError("is a sparse or nested tensor, expected a dense one")
         on_host = value.is_cpu and value.dtype is not torch.bfloat16
-        tensor: Array = value.resolve_neg().numpy() if on_host else value
+        value = value.resolve_neg()
+        tensor: Array = value.numpy() if on_host else value
         return tensor
     if isinstance(value, list | tuple):
         value = _from_list(value, dtype)
@@ -88,12 +89,8 @@ def _from_list(values: Any, dtype: DType | None) -> Array:
             if all(type(item) is int and dtype.holds(item) for item in exact.flat):
                 return exact.astype(dtype.storage)
     except (ValueError, RuntimeError):
-        raise UnevenError("has rows of different shapes, expected equal ones") from None
+        raise TypeError("has rows of different shapes, expected equal ones") from None
     return array.astype(np.int64) if array.size == 0 else array
-
-
-class UnevenError(TypeError):
-    """A nested list is not rectangular."""
 
 
 def cast(array: Array, dtype: DType) -> Array:

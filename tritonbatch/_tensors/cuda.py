@@ -54,7 +54,7 @@ def choose_stager(
         _compare_kernels(channel, launch)
     except ImportError:
         problem = "was not built; install tritonbatch again with nvcc on PATH"
-    except RuntimeError as error:
+    except (RuntimeError, BufferError) as error:
         problem = f"cannot be used: {error}"
     else:
         return Stager(channel, launch), "one pinned copy and the device kernel"
@@ -86,14 +86,16 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device, warn: Callable[[str], None]) -> None:
         super().__init__(device)
         self._channel = CudaChannel(device)
-        self._stager, path = choose_stager(self._channel, lambda: load_kernel(device), warn)
+        with torch.cuda.device(device):
+            self._stager, path = choose_stager(self._channel, lambda: load_kernel(device), warn)
         self.description = f"on {device}, by {path}"
 
     def activate(self) -> None:
         torch.cuda.set_device(self.torch)
 
     def collate(self, layout: Layout, requests: list[Request], max_bytes: int) -> Batch:
-        return self._stager.collate(layout, requests, max_bytes)
+        with torch.cuda.device(self.torch):  # older torch exports the current device's tensors only
+            return self._stager.collate(layout, requests, max_bytes)
 
     def fetch(self, results: dict[str, Any], keep: bool = False) -> Callable[[], Mapping[str, Any]]:
         for name, value in results.items():

@@ -22,6 +22,7 @@ class Layout:
     Attributes:
         tensors: Name and type of everything in a batch, in the order that the kernel returns it.
         geometry: What the planner needs to know of each input.
+        rigid: The places in a row's variable sizes that may not be padded.
         checking: The kernel's form of the fields.
         trusting: The same without bounds, for requests that have passed `inspect`.
     """
@@ -49,6 +50,8 @@ class Layout:
                     tie=tie,
                 )
         self.geometry = tuple(map(_extent, fields))
+        ragged = (field.ragged for field in fields for _ in field.axes)
+        self.rigid = [index for index, padded in enumerate(ragged) if not padded]
         self._names = [name for name, _ in self.tensors]
         self._plain = not any(field.dtype in (BF16, BYTES) for field in fields)
 

@@ -15,7 +15,7 @@ from .._spec.declarations import Input, Output
 from .._spec.dtypes import DType, dtype_of
 from .._spec.fields import InputField, OutputField, variable_axes
 from . import torch_ops
-from .arrays import Array, UnevenError, as_array, cast, dense_copy, to_torch
+from .arrays import Array, as_array, cast, to_torch
 from .batch import Batch
 from .layout import Layout
 
@@ -63,27 +63,32 @@ def split_output(
     `borrow`, parts may share the memory of the model's output.
     """
     rows = batch._shapes[0][:, 0]
-    declared = field.declared
+    declared, value, total = field.declared, results[field.name], sum(rows.tolist())
+    if isinstance(value, tuple) and any(
+        isinstance(each, np.ndarray | torch.Tensor) for each in value
+    ):
+        # Were it as long as the batch by chance, a request would get every request's rows.
+        raise OutputError(
+            f"output '{field.name}' is a tuple of tensors, expected one tensor or a list of rows"
+        )
+    trimmed = declared.like or declared.lengths or declared.counts
     try:
-        try:
-            array = as_array(results[field.name], field.dtype)
-        except UnevenError:
-            if declared.like or declared.lengths or declared.counts:
-                raise
-            parts = _listed_rows(field, results[field.name], int(rows.sum()))
-            return _regroup(field, parts, rows, wanted, left=False)
+        array = as_array(value, field.dtype)
         if declared.like:
             array, cut = _cut_like(field, array, batch)
-        elif declared.lengths or declared.counts:
-            array, cut = _cut_by_lengths(field, array, results, int(rows.sum()))
+        elif trimmed:
+            array, cut = _cut_by_lengths(field, array, results, total)
         else:
-            array = conform(field, array, sum(rows.tolist()))
+            array = conform(field, array, total)
             cut = _Cut(_whole_shapes(rows, array.shape[1:]))
         return _divide(field, array, cut, rows, wanted, borrow)
-    except TypeError as error:
-        raise OutputError(f"output '{field.name}' {error}") from None
-    except ConfigError as error:
-        raise OutputError(str(error)) from None
+    except (TypeError, OutputError, ConfigError) as error:
+        if trimmed or not isinstance(value, list | tuple) or len(value) != total:
+            named = f"output '{field.name}' " * isinstance(error, TypeError)
+            raise OutputError(f"{named}{error}") from None
+    # The rows of a list stand by themselves: each has its own length, and its own faults.
+    parts = [_listed_row(field, row) for row in value]
+    return _regroup(field, parts, rows, wanted, False, np.empty((0, 0)))
 
 
 def conform(field: OutputField, array: Array, rows: int, flat: bool = False) -> Array:
@@ -196,7 +201,10 @@ def _divide(
             f"output '{field.name}' is cut by '{field.declared.lengths}', which holds a length "
             "that is negative or beyond the end of the output"
         )
-    return _regroup(field, parts, rows, wanted, cut.left) if cut.by_row else parts
+    if not cut.by_row:
+        return parts
+    no_rows = array[:0].reshape(0, *(0,) * cut.flat, *array.shape[1:])
+    return _regroup(field, parts, rows, wanted, cut.left, no_rows)
 
 
 def _cast_part(field: OutputField, part: Array) -> Array | OutputError:
@@ -206,12 +214,16 @@ def _cast_part(field: OutputField, part: Array) -> Array | OutputError:
         return OutputError(f"output '{field.name}' {error}")
 
 
-def _listed_rows(field: OutputField, listed: Sequence[Any], rows: int) -> list[Any]:
-    """The rows of an output that came as a list of rows, each at its own length."""
-    if len(listed) != rows:
-        raise TypeError(f"is a list of {len(listed)} rows, expected {rows}")
-    copies = (dense_copy(as_array(row, field.dtype)[None]) for row in listed)
-    return [_cast_part(field, conform(field, row, 1)) for row in copies]
+def _listed_row(field: OutputField, row: Any) -> Array | OutputError:
+    try:
+        array = as_array([row], field.dtype)
+        if array.shape == (1, 0) and field.dims:  # an empty list cannot show its other axes
+            array = array.reshape(1, 0, *(max(size, 0) for size in field.dims[1:]))
+        return _cast_part(field, conform(field, array, 1))
+    except TypeError as error:
+        return OutputError(f"output '{field.name}' {error}")
+    except OutputError as error:
+        return error.with_traceback(None)
 
 
 def _regroup(
@@ -220,6 +232,7 @@ def _regroup(
     rows: NDArray[Any],
     wanted: Sequence[bool] | None,
     left: bool,
+    no_rows: Array,
 ) -> list[Any]:
     """Turns one part for each row into one part for each request."""
     grouped: list[Any] = []
@@ -230,8 +243,7 @@ def _regroup(
         if wanted is not None and not wanted[index]:
             grouped.append(None)
         elif count == 0:
-            dims = [max(size, 0) for size in field.dims or (0,)]
-            grouped.append(_cast_part(field, np.empty((0, *dims))))
+            grouped.append(no_rows)
         else:
             error = next((part for part in mine if isinstance(part, OutputError)), None)
             grouped.append(error or join(field, mine, left))

@@ -49,7 +49,7 @@ def collate(
     if device == "cpu":
         try:
             return _layout(listed, inputs).collate(listed, max_bytes, check=True)
-        except (TypeError, ValueError, LookupError, AttributeError, BufferError):
+        except (TypeError, ValueError, LookupError, AttributeError, BufferError, RuntimeError):
             pass  # the general path converts what it can, and explains the rest
     target = _device(check_device(device))
     listed = _normalise(listed, check_declarations(inputs, Input), target.torch)
@@ -163,8 +163,7 @@ def _normalise(requests: list[Any], inputs: dict[str, Input], device: torch.devi
                 continue
             if name not in inputs or inputs[name].default is None:
                 raise ValueError(f"request {index}: input '{name}' is missing")
-            rows = len(next(iter(arrays.values())))
-            arrays[name] = _default(name, inputs[name], examples.get(name), rows)
+            arrays[name] = _default(name, inputs[name], examples.get(name), arrays)
     return converted
 
 
@@ -178,11 +177,18 @@ def _convert(value: Any, declared: Input | None, device: torch.device) -> Any:
     return array if dtype is None or dtype is BYTES else cast(array, dtype)
 
 
-def _default(name: str, declared: Input, example: Any, rows: int) -> Any:
+def _default(name: str, declared: Input, example: Any, request: dict[str, Any]) -> Any:
+    """Another request's `example` may lend its type, but never its length."""
     row = as_array([declared.default])
     like = row if example is None else example
-    dims = tuple(row.shape[1:] or declared.dims or like.shape[1:])
-    if -1 in dims:
-        raise ConfigError(f"input '{name}' has a variable axis, so its default must be a whole row")
+    dims = tuple(row.shape[1:] or declared.dims or (n if n == 1 else -1 for n in like.shape[1:]))
     dtype = dtype_of(like.dtype if declared.dtype is None else declared.dtype)
-    return default_for(InputField(name, dtype, dims, Input(default=declared.default)), rows)
+    field = InputField(name, dtype, dims, Input(default=declared.default))
+    alike = (each for each in request.values() if each.ndim == 1 + len(dims))
+    sizes = {tuple(each.shape[axis] for axis in field.axes) for each in alike}
+    if field.axes and len(sizes) != 1:
+        raise ValueError(
+            f"input '{name}' is missing, and the request's other inputs do not settle its size. "
+            "Give dims=, or a whole row as the default"
+        )
+    return default_for(field, len(next(iter(request.values()))), min(sizes, default=()))

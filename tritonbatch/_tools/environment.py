@@ -11,16 +11,18 @@ from .._spec.config import ModelConfig
 from .._spec.dtypes import BYTES
 from .server import embedded_root
 
-_ASSUMED_LENGTH = 512  # of a variable axis, and the bytes of a BYTES element
 _BASE_BYTES = 1 << 20  # what Triton reserves for each instance at first
 
 
-def report(config: ModelConfig, instances: int) -> Iterator[tuple[str, str]]:
-    """`(verdict, text)` pairs, where the verdict is "ok", "warning" or "error"."""
+def report(config: ModelConfig, instances: int, length: int = 512) -> Iterator[tuple[str, str]]:
+    """`(verdict, text)` pairs, where the verdict is "ok", "warning" or "error".
+
+    `length` is assumed for every variable axis, and as the bytes of a BYTES element.
+    """
     yield _numpy(config)
     built = importlib.util.find_spec("tritonbatch._device_kernel") is not None
     yield "ok", f"the host kernel is in use; the CUDA kernel is {'built' if built else 'not built'}"
-    yield _shared_memory(config, instances)
+    yield _shared_memory(config, instances, length)
 
 
 def _numpy(config: ModelConfig) -> tuple[str, str]:
@@ -36,18 +38,18 @@ def _numpy(config: ModelConfig) -> tuple[str, str]:
     return "error" if embedded else "warning", text
 
 
-def _shared_memory(config: ModelConfig, instances: int) -> tuple[str, str]:
+def _shared_memory(config: ModelConfig, instances: int, length: int) -> tuple[str, str]:
     """A whole batch's inputs and outputs lie in /dev/shm at once."""
     tensors = (*config.inputs.values(), *config.outputs.values())
     row = sum(
-        math.prod(_ASSUMED_LENGTH if size < 0 else size for size in tensor.dims)
-        * (_ASSUMED_LENGTH if tensor.dtype is BYTES else tensor.dtype.storage.itemsize)
+        math.prod(length if size < 0 else size for size in tensor.dims)
+        * (length if tensor.dtype is BYTES else tensor.dtype.storage.itemsize)
         for tensor in tensors
     )
     needed = instances * (_BASE_BYTES + row * max(config.max_batch_size, 1))
     free = shutil.disk_usage("/dev/shm").free
     text = f"shared memory: full batches need about {needed / 2**20:.0f} MiB"
     if any(-1 in tensor.dims or tensor.dtype is BYTES for tensor in tensors):
-        text += f" at a length of {_ASSUMED_LENGTH}"
+        text += f" at a length of {length}"
     text += f", and /dev/shm has {free / 2**20:.0f} MiB free"
     return ("ok", text) if needed < free else ("warning", f"{text}. Enlarge it, as with --shm-size")

@@ -34,6 +34,17 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
         )
     if not any(each.name.isdigit() for each in folder.iterdir()):
         yield Finding(0, f"there is no version folder. Put the model's files in {folder.name}/1/")
+    name = config.get("default_model_filename") or "model.py"
+    has_code = any(folder.glob(f"[0-9]*/{name}"))
+    if is_python(file) and not has_code:
+        yield Finding(file.line_of("backend"), f"there is no {name}. Put it in {folder.name}/1/")
+    backend = config.get("backend", "")
+    if has_code and name == "model.py" and backend not in ("", "python"):
+        problem = f'there is a model.py, but the backend is "{backend}". Write: backend: "python"'
+        yield Finding(file.line_of("backend"), problem, backend.lower() == "python")
+    if is_python(file) and not (config.get("input") and config.get("output")):
+        problem = 'tritonbatch needs inputs and outputs. Add: input { name: "x" data_type: ... dims: ... }'
+        yield Finding(0, problem, not file.text.strip())
     if config.get("platform") == "python":
         yield Finding(file.line_of("platform"), 'python is no platform. Write: backend: "python"')
 

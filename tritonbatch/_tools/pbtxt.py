@@ -17,6 +17,16 @@ _TYPOGRAPHY = str.maketrans(
 )
 # For what protobuf reports in its own terms: a sign in the line or the message, and the fix.
 _SYNTAX_FIXES = (
+    (r"data_type\s*:\s*(TYPE_)?BYTES", "data_type: TYPE_STRING"),
+    (
+        r'(Input|Output)" has no field named "shape"|dims\W+None',
+        "dims: [-1, 80], with -1 if variable",
+    ),
+    (r"dynamic_batching\s*:\s*\w", "dynamic_batching { }"),
+    (
+        r'Batching" has no field named "max_queue_delay',
+        "max_queue_delay_microseconds: 5000 (for 5 ms)",
+    ),
     (
         r"dynamic_batching\s*:?\s*[{\[]\s*\[?\s*\d",
         "dynamic_batching { preferred_batch_size: [2, 4, 8] }",
@@ -85,6 +95,8 @@ def read_config(directory: Path) -> ConfigFile:
     if not path.is_file():
         near = [each.name for each in directory.glob("[cC]onfig*")]
         hint = f" Rename {near[0]}." if near else " A model's folder holds it and 1/model.py."
+        if inside := sorted(str(each.parent) for each in directory.glob("*/config.pbtxt")):
+            hint = f" Name one of its models: {', '.join(inside)}"
         raise ToolError(f"there is no {path}.{hint}")
     text, encoding = decode_text(path.read_bytes())
     findings = []
@@ -120,6 +132,7 @@ def _explain(error: text_format.ParseError, text: str) -> Finding:
     lines = text.rstrip().split("\n")
     number = min(error.GetLine() or len(lines), len(lines))
     problem = re.sub(r"^\d+(:\d+)? : ('.*': )?", "", str(error)).rstrip(".")
+    problem = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in problem)
     nearby = "\n".join(lines[max(number - 2, 0) : number])
     for where in (f"{lines[number - 1].partition('#')[0]}\n{problem}", nearby):
         for sign, fix in _SYNTAX_FIXES:

@@ -147,7 +147,9 @@ def _json_records(path: Path) -> list[tuple[str, Any]]:
             whole = (
                 whole["data"] if all(isinstance(each, dict) for each in whole["data"]) else whole
             )
-        listed = whole if isinstance(whole, list) and path.suffix.lower() != ".jsonl" else [whole]
+        # A list of numbers is one sample.
+        many = isinstance(whole, list) and not any(isinstance(each, int | float) for each in whole)
+        listed = whole if many else [whole]
         return [(f"{path}: sample {n}", each) for n, each in enumerate(listed, 1) if lines]
     records = []
     for number, line in lines:

@@ -19,6 +19,7 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = 20
 _STARTED = re.compile(r"Started (HTTPService|GRPCInferenceService|Metrics Service) at")
+_STUCK = "Failed to preinitialize Python stub"  # after this, the server waits for ever
 _SERVICES = ("http", "grpc", "metrics")
 
 
@@ -99,6 +100,7 @@ class Server:
         self._echo = echo
         self._lines: list[str] = []
         self._services = 0
+        self._stuck = False
         self._news = threading.Event()
 
     def url(self, service: str) -> str:
@@ -145,8 +147,8 @@ class Server:
             self._reader.start()
             stack.callback(self._stop)
             while self._services < len(list(self._listeners())):
-                if self.process.poll() is not None:
-                    self._reader.join(2)
+                if self._stuck or self.process.poll() is not None:
+                    self._reader.join(0 if self._stuck else 2)
                     raise ToolError(explain(self.log))
                 self._news.wait(0.1)
                 self._news.clear()
@@ -185,6 +187,7 @@ class Server:
                 if self._echo:
                     with contextlib.suppress(OSError):  # the server must never block on its log
                         self._echo(line)
+                self._stuck |= _STUCK in line
                 if _STARTED.search(line):
                     self._services += 1
                     self._news.set()
@@ -213,7 +216,7 @@ def _dies_with_parent() -> list[str]:
 
 def explain(log: str) -> str:
     """The few lines of a server's log that say why it did not start."""
-    log = log.replace("\\n", "\n").replace('\\"', '"')
+    log = unescaped(log)
     reasons = []
     for model, text in re.findall(
         r"failed to load '([^']+)' version \d+: (.*?)\"?\n[IWE]\d{4} ", log, re.S
@@ -227,6 +230,7 @@ def explain(log: str) -> str:
         own = [frame for frame in own if Path(__file__).parents[1] not in Path(frame[0]).parents]
         where = " ({}, line {})".format(*own[0]) if own else ""
         reasons.append(f"{model}: {message.removeprefix('Internal: ').strip()[:1000]}{where}")
+    reasons += re.findall(rf"{_STUCK}: (.*?)\"?\n", log)
     reasons += re.findall(r"Error parsing text-format \S+ (.*)", log)
     for model, text in re.findall(r"Poll failed for model directory '([^']+)': (.*?)\"?\n", log):
         reasons.append(f"{model}: {text}")
@@ -235,3 +239,19 @@ def explain(log: str) -> str:
         flagged = [line for line in lines if re.match(r"E\d{4} |error|.*unrecognized option", line)]
         reasons = [line for line in flagged if "CudaDriverHelper" not in line][-4:] or lines[-4:]
     return "\n  ".join(["the server did not start:", *dict.fromkeys(reasons)])
+
+
+def logged_error(message: str, log: str) -> tuple[str, str]:
+    """A client's message with its pointer to the log replaced by what stands there, and the
+    traceback that goes with it."""
+    pointer = re.search(r"see error (\w+) in the server's log", message)
+    if not pointer or f"error {pointer[1]}: " not in log:
+        return message, ""
+    entry = unescaped(log).partition(f"error {pointer[1]}: ")[2]
+    entry = re.split(r'\n"\n|tritonbatch: ', entry)[0].strip()  # up to the next record
+    return message.replace(pointer[0], entry.splitlines()[-1]), entry
+
+
+def unescaped(log: str) -> str:
+    """Triton writes each record on one line, as a quoted string."""
+    return log.replace("\\n", "\n").replace('\\"', '"')

@@ -23,12 +23,27 @@ class _Uneven(ValueError):
     pass
 
 
+def _plain(value: Any, depth: int = 2) -> Any:
+    """Without torch tensors (torch itself is not imported here) and without byte buffers."""
+    if hasattr(value, "requires_grad"):
+        value = value.detach().cpu()
+        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)  # NumPy would read it as numbers
+    if (
+        depth
+        and isinstance(value, list | tuple)
+        and value
+        and not isinstance(value[0], int | float)
+    ):
+        return [_plain(item, depth - 1) for item in value]
+    return value
+
+
 def _typed(tensor: TensorConfig, value: Any) -> NDArray[Any]:
     """The value in the input's type. Floats may round; nothing else may change."""
     dtype = tensor.dtype
-    if hasattr(value, "detach"):  # a torch tensor; torch itself is not imported here
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    value = _plain(value)
     try:
         array = np.asarray(value, dtype=object if dtype is BYTES else None)
     except ValueError:
@@ -56,7 +71,8 @@ def _typed(tensor: TensorConfig, value: Any) -> NDArray[Any]:
     elif array.dtype == object and all(isinstance(item, int) for item in array.flat):
         fits = all(map(dtype.holds, array.flat))
     else:
-        found = type(array.flat[0]).__name__ if array.dtype == object else array.dtype.name
+        kinds = {type(item).__name__ for item in array.ravel()[:1000].tolist()} - {"int"}
+        found = " and ".join(sorted(kinds - {"float"} or kinds or {"other"}))
         raise TypeError(f"holds {found} values, expected {dtype.name}")
     if not fits:
         raise ValueError(f"holds values that do not fit {dtype.name}")

@@ -14,7 +14,7 @@ from tritonclient.utils import InferenceServerException
 
 from .._spec.config import ModelConfig
 from ._arrays import Arrays
-from ._protocols import InferenceError, Message, from_status, timed_out
+from ._protocols import WRONG_PORT, InferenceError, Message, from_status, timed_out
 from ._settings import CONFIG_SECONDS, Priority, Settings
 
 
@@ -133,6 +133,8 @@ class Client(Settings):
             )
         except urllib3.exceptions.ReadTimeoutError:
             raise timed_out(timeout) from None
+        except urllib3.exceptions.ProtocolError:
+            raise InferenceError("UNAVAILABLE", f"{url} broke off{WRONG_PORT}") from None
         except urllib3.exceptions.HTTPError as error:
             raise InferenceError("UNAVAILABLE", f"cannot reach {url}: {error}") from None
         if reply.status == 200:

@@ -17,6 +17,8 @@ _HTTP_CODES = {
 }
 _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "UNIMPLEMENTED": "UNSUPPORTED"}
 
+WRONG_PORT = " (is the port that of the other protocol? HTTP is usually on 8000, and gRPC on 8001)"
+
 
 class InferenceError(Exception):
     """A request failed.
@@ -41,6 +43,8 @@ def from_status(status: object, message: str) -> InferenceError:
     name = str(status)
     if name.startswith("StatusCode."):
         name = name.removeprefix("StatusCode.")
+        if "Socket closed" in message or "HTTP/1" in message:
+            message += WRONG_PORT
         return InferenceError(_GRPC_CODES.get(name, name), message)
     return InferenceError(_HTTP_CODES.get(name, "INTERNAL"), message)
 

@@ -102,6 +102,11 @@ class _Image(Decoder):
         self._resample = resample
         self._max_pixels = max_pixels
         self._pillow = require("PIL.Image", "pillow")
+        if self._pillow.MAX_IMAGE_PIXELS and max_pixels > 2 * self._pillow.MAX_IMAGE_PIXELS:
+            raise ConfigError(
+                f"max_pixels is {max_pixels}, which Pillow refuses. "
+                f"First set: PIL.Image.MAX_IMAGE_PIXELS = {max_pixels}"
+            )
         self._from_base64 = base64_reader()
         self._turbo = require("simplejpeg", "simplejpeg") if backend == "turbo" else None
         self._own: Callable[[bytes], Pixels] | None = backend if callable(backend) else None
@@ -203,7 +208,7 @@ def image(
     *,
     resample: str = "bilinear",
     max_bytes: int = 32 << 20,
-    max_pixels: int = 64_000_000,
+    max_pixels: int = 1 << 26,
     backend: str | Callable[[bytes], Pixels] = "turbo",
 ) -> Decoder:
     """A JPEG, PNG or WebP file, raw or in base64, as upright uint8 sRGB of shape `[3, H, W]`.

@@ -109,7 +109,6 @@ def batched(
     runner = require_inline(Runner(described, hooks, inputs, outputs, options, device), "PyTriton")
 
     def infer(requests: list[Any]) -> list[dict[str, Any]]:
-        runner.device.activate()
         jobs = [Job(request, dict(request.data)) for request in requests]
         for job, request in zip(jobs, requests, strict=True):
             job.parameters = request.parameters or {}

@@ -13,9 +13,9 @@ from .._errors import Failure, RequestError
 from .._run.inline import run_inline
 from .._run.job import Job, Link
 from .._run.runner import Runner
-from .._run.script import load_script, namespace_of
+from .._run.script import CONTENT_TYPE, load_script, namespace_of
 from .._spec.config import ModelConfig
-from ._bodies import JSON, read_body, write_body
+from ._bodies import JSON, NPY, read_body, write_body
 from ._plain import require_inline
 
 __all__ = ["handler"]
@@ -23,6 +23,13 @@ __all__ = ["handler"]
 _DEFAULT_MAX_ROWS = 1024
 _STATUS = {"INVALID_ARG": 400, "UNAVAILABLE": 503}
 _OUTPUT = "output"
+
+
+def _accepted(header: str) -> str:
+    """NPY if an Accept header leads with it, else the only type that it names, else JSON."""
+    kinds = [part.partition(";")[0].strip().lower() for part in header.split(",")]
+    named = [kind for kind in kinds if kind and "*" not in kind]
+    return named[0] if len(named) == 1 or named[:1] == [NPY] else JSON
 
 
 class _Handler:
@@ -66,7 +73,6 @@ class _Handler:
             "content-type", ""
         )
         content_type = content_type.partition(";")[0].strip().lower()
-        accept = sent.get("accept", "*/*")
         job = Job(None, {})
         job.parameters = {
             **{
@@ -74,8 +80,8 @@ class _Handler:
                 for name in self._runner.options.group_by
                 if name.lower() in sent
             },
-            "content_type": content_type or JSON,
-            "accept": JSON if "*" in accept or "," in accept else accept,
+            CONTENT_TYPE: content_type or JSON,
+            "accept": _accepted(sent.get("accept", "")),
         }
         body = row.get(key)
         try:
@@ -95,13 +101,11 @@ class _Handler:
         accept = job.parameters["accept"]
         if job.outputs is not None:
             try:
-                if not self._hooks.write:
+                if not self._hooks.write or CONTENT_TYPE not in job.outputs:
                     return 200, *write_body(job.outputs, accept)
-                body = job.outputs.get(_OUTPUT)
-                if isinstance(body, list) and len(body) == 1 and isinstance(body[0], bytes | str):
-                    encoded = body[0] if isinstance(body[0], bytes) else body[0].encode()
-                    return 200, encoded, accept if accept.isascii() else JSON
-                return 200, *write_body(job.outputs, accept)
+                (body,), kind = job.outputs[_OUTPUT], job.outputs[CONTENT_TYPE]
+                encoded = body if isinstance(body, bytes) else body.encode()
+                return 200, encoded, kind if kind.isascii() else JSON
             except Exception:
                 self._runner.log.error(f"a response could not be built\n{traceback.format_exc()}")
         code, message = job.error or Failure("INTERNAL", "no response; see the server's log")

@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._spec.declarations import Input
 from .._spec.dtypes import BYTES, DTYPES, dtype_of
-from .._tools.samples import generate
+from .._tools.samples import generate, read_samples
 from ..client import InferenceError
+from ..client._arrays import to_requests
 from ..hosts._triton.batcher import Batcher
 from ._local import LocalModel, Request
 
@@ -25,7 +28,7 @@ _PADS = (0, 1, -1, 2, 3, -100, 255, float("-inf"), float("inf"))
 
 def assert_batched_equals_alone(
     model: LocalModel | str | os.PathLike[str],
-    samples: Sequence[Sample] | None = None,
+    samples: Sequence[Sample] | str | os.PathLike[str] | None = None,
     *,
     tolerance: float | None = None,
 ) -> None:
@@ -33,7 +36,8 @@ def assert_batched_equals_alone(
 
     Args:
         model: A `LocalModel`, or a model's folder.
-        samples: Two or more requests, of different lengths. The default is generated input.
+        samples: Two or more requests of different lengths, or a file of them as `tritonbatch
+            check` takes. The default is generated input.
         tolerance: For floats, as a share of the output's largest value. The default is 1e-4, or
             1e-2 for FP16 and 5e-2 for BF16. Other types must be equal.
 
@@ -41,6 +45,8 @@ def assert_batched_equals_alone(
     """
     with contextlib.ExitStack() as stack:
         local = model if isinstance(model, LocalModel) else stack.enter_context(LocalModel(model))
+        if isinstance(samples, str | os.PathLike):
+            samples = read_samples(Path(samples), local._config)
         _Comparison(local, tolerance).run(samples)
 
 
@@ -48,16 +54,26 @@ class _Comparison:
     def __init__(self, model: LocalModel, tolerance: float | None) -> None:
         self._model = model
         self._tolerance = tolerance
-        self._batcher = find_batcher(model)
+        self._batcher = _find_batcher(model)
+        self._padded = False
         self._inputs = self._batcher._runner.signature.inputs if self._batcher else {}
 
     def run(self, given: Sequence[Sample] | None) -> None:
         if given is not None and len(given) < 2:
             raise ValueError(f"got {len(given)} samples, expected two or more")
         samples, alone = self._answered(given)
-        problem = self._batched(samples, alone, {})
+        problem = self._batched(samples, alone, {}) or self._mixed(samples, alone)
         if problem:
             raise AssertionError(f"{problem}.\nLikely cause: {self._cause(samples, alone)}.")
+        config = self._model._config
+        ragged = any(tensor.ragged and -1 in tensor.dims for tensor in config.inputs.values())
+        packed = any(each.packed for each in self._inputs.values())
+        if self._batcher and ragged and config.max_batch_size and not (self._padded or packed):
+            warnings.warn(
+                "no sample was padded, so padding is untested. That takes samples of different "
+                "lengths, and a config that lets them share a batch",
+                stacklevel=3,
+            )
 
     def _answered(self, given: Sequence[Sample] | None) -> tuple[Sequence[Sample], list[Any]]:
         config = self._model._config
@@ -71,8 +87,11 @@ class _Comparison:
             failures += [(i, r) for i, r in enumerate(alone) if isinstance(r, InferenceError)]
             if sum(isinstance(result, dict) for result in alone) >= (2 if given else len(alone)):
                 return samples, alone
-        advice = "" if given else ". The input was generated; give samples of your own"
-        raise AssertionError("sample {} fails even alone: {}".format(*failures[0]) + advice)
+        index, failure = failures[-1]  # of the longest input, which is the least likely too short
+        advice = ". The input was generated; give samples of your own"
+        if given or failure.message.startswith("output "):
+            advice = ""
+        raise AssertionError(f"sample {index} fails even alone: {failure}{advice}")
 
     def _batched(
         self, samples: Sequence[Sample], alone: list[Any], changed: Mapping[str, Input]
@@ -81,6 +100,8 @@ class _Comparison:
             # In both orders, so that each sample meets others whatever max_batch_size is.
             for order in (range(len(samples)), range(len(samples))[::-1]):
                 results = self._model.execute([samples[index] for index in order])
+                if self._batcher and self._batcher._runner.stats.padding_elements:
+                    self._padded = True
                 for index, result in zip(order, results, strict=True):
                     if problem := self._difference(result, alone[index]):
                         return f"sample {index}: {problem}"
@@ -130,11 +151,8 @@ class _Comparison:
         again = (self._model.execute([sample])[0] for sample in samples)
         if any(map(self._difference, again, alone)):
             return "the model's answers vary by themselves. Call .eval(), and keep no state"
-        for sample, answer in zip(samples, alone, strict=True):
-            if self._batched([sample] * 2, [answer] * 2, {}) or self._mixes(sample, answer):
-                return (
-                    "rows affect each other with no padding at all, as in a reduction over axis 0"
-                )
+        if self._mixed(samples, alone):
+            return "rows affect each other with no padding at all, as in a reduction over axis 0"
         for name, declared, fix in self._alternatives():
             with contextlib.suppress(ValueError):  # the type cannot hold that pad value
                 if not self._batched(samples, alone, {name: declared}):
@@ -142,20 +160,25 @@ class _Comparison:
         masks = [
             each.mask or each.lengths for each in self._inputs.values() if each.mask or each.lengths
         ]
+        cause = 'no mask, so the model reads padding as data. Add tb.Input(mask="mask") and use it'
         if masks:
-            return (
-                f"an ignored mask. Some step of predict, such as pooling, does not use '{masks[0]}'"
+            cause = (
+                "an ignored mask. Some step of predict, such as pooling or a normalisation over "
+                f"time, does not use '{masks[0]}'"
             )
-        return 'no mask, so the model reads padding as data. Add tb.Input(mask="mask") and use it'
+        return f"{cause}. If the model cannot be padded, remove allow_ragged_batch from its config"
 
-    def _mixes(self, sample: Sample, answer: Any) -> bool:
-        """Whether the answer changes beside another request of the same shape."""
-        if isinstance(sample, Request) or not all(
-            isinstance(v, np.ndarray) for v in sample.values()
-        ):
-            return False
-        other = {name: np.full_like(v, v.flat[0]) if v.size else v for name, v in sample.items()}
-        return bool(self._batched([sample, other], [answer, self._model.execute([other])[0]], {}))
+    def _mixed(self, samples: Sequence[Sample], alone: list[Any]) -> str | None:
+        """Runs each sample beside another request of its own shape, which needs no padding."""
+        for index, sample in enumerate(samples):
+            request = sample if isinstance(sample, Request) else Request(sample)
+            arrays = to_requests(request.inputs, self._model._config)[0][0]
+            other = {k: np.resize(v.ravel()[-1:], v.shape) for k, v in arrays.items()}
+            with self._batcher._in_one_call({}) if self._batcher else contextlib.nullcontext():
+                found = self._model.execute([dataclasses.replace(request, inputs=other), request])
+            if problem := self._difference(found[1], alone[index]):
+                return f"sample {index}: {problem}"
+        return None
 
     def _alternatives(self) -> Iterator[tuple[str, Input, str]]:
         if not self._batcher:
@@ -184,5 +207,5 @@ class _Comparison:
                     )
 
 
-def find_batcher(model: LocalModel) -> Batcher | None:
+def _find_batcher(model: LocalModel) -> Batcher | None:
     return next((each for each in vars(model.model).values() if isinstance(each, Batcher)), None)

@@ -77,7 +77,12 @@ class LocalModel:
         sys.modules.setdefault("triton_python_backend_utils", _backend)
         place = torch.device(device)
         with self._running():
-            self.model: Any = _import(path).TritonPythonModel()
+            kind: Any = getattr(_import(path), "TritonPythonModel", None)
+            if not hasattr(kind, "execute"):
+                raise TypeError(
+                    f"Triton cannot run {path}. Write: class TritonPythonModel(tb.Model):"
+                )
+            self.model: Any = kind()
             if hasattr(self.model, "initialize"):
                 self.model.initialize(
                     {

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -37,6 +37,16 @@ class Model:
     device: torch.device
     directory: Path
     args: Mapping[str, str]
+
+    if not TYPE_CHECKING:  # where it would hide misspelt attributes
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("device", "directory", "_batcher"):
+                raise AttributeError(
+                    f"self.{name} is set by tb.Model.initialize. If you have written an initialize, "
+                    "rename it: def load(self)"
+                )
+            return object.__getattribute__(self, name)
 
     def load(self) -> None:
         """Called once for each instance. Put the weights on `self.device` here."""
