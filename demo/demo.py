@@ -132,8 +132,9 @@ def main() -> int:
         version = copy_model(name, Path(scratch, "batching"), block, delay) / "1"
         with open(version / "model.py", "a") as file:
             file.write(WATCH)
+        levels = "priority_levels: 3 default_priority_level: 2"
         preemptive = 'parameters { key: "scheduler" value { string_value: "preemptive" } }'
-        copy_model(name, Path(scratch, "priority"), block, f"{preemptive}\n{block}")
+        copy_model(name, Path(scratch, "priority"), block, f"{preemptive}\n{block} {levels}")
         print("Starting Triton ...", flush=True)
         with Server(Path(scratch), flags=["--disable-auto-complete-config"]) as server:
             equal = show_batching(server, version / "calls", rows)

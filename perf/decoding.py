@@ -27,34 +27,41 @@ def photos(count: int) -> list[bytes]:
     return files
 
 
-def pillow_loop(files: list[bytes], draft: bool) -> np.ndarray:
+def pillow_loop(files: list[bytes], resample: str, draft: bool = False) -> np.ndarray:
     arrays = []
     for file in files:
         image = Image.open(io.BytesIO(file))
         if draft:
             image.draft("RGB", (224, 224))
-        resized = image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR)
+        resized = image.convert("RGB").resize((224, 224), Image.Resampling[resample.upper()])
         arrays.append(np.asarray(resized).transpose(2, 0, 1))
     return np.stack(arrays)
 
 
-def run() -> Iterator[Figure]:
-    files, decoder = photos(16), tb.decode.image((224, 224))
+def jpegs(files: list[bytes], resample: str) -> Iterator[Figure]:
+    decoder = tb.decode.image((224, 224), resample=resample)
 
     def ours() -> np.ndarray:
         return np.stack([each.value for each in decoder(files)])
 
-    assert np.abs(ours().astype(int) - pillow_loop(files, False)).mean() < 2
+    assert np.abs(ours().astype(int) - pillow_loop(files, resample)).mean() < 2
     found = rates(
         {
             "ours": ours,
-            "plain": lambda: pillow_loop(files, False),
-            "tuned": lambda: pillow_loop(files, True),
+            "plain": lambda: pillow_loop(files, resample),
+            "tuned": lambda: pillow_loop(files, resample, draft=True),
         },
         seconds=0.3,
     )
-    yield ratio("decode 16 JPEGs, against a plain Pillow loop", found["ours"], found["plain"], 5)
-    yield ratio("decode 16 JPEGs, against Pillow with draft mode", found["ours"], found["tuned"])
+    work = f"decode 16 JPEGs, {resample}, against"
+    yield ratio(f"{work} a plain Pillow loop", found["ours"], found["plain"], 5)
+    yield ratio(f"{work} Pillow in draft mode", found["ours"], found["tuned"])
+
+
+def run() -> Iterator[Figure]:
+    files = photos(16)
+    for resample in ("bilinear", "bicubic"):  # the library's default, and Pillow's
+        yield from jpegs(files, resample)
 
     raw = np.random.default_rng(0).bytes(4 << 20)
     read = tb.decode.base64()

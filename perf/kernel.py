@@ -1,7 +1,10 @@
 """`tb.collate` and the planner, with no server."""
 
+import dataclasses
+import itertools
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -57,7 +60,7 @@ def extra_memory() -> float:
 
 
 def growth(work: str, small: Callable[[], Any], large: Callable[[], Any]) -> Figure:
-    found = rates({"small": small, "large": large})
+    found = rates({"small": small, "large": large}, seconds=0.2)
     return Figure(work, ratio("", found["small"], found["large"]).values, 12, at_most=True)
 
 
@@ -102,8 +105,21 @@ def run() -> Iterator[Figure]:
         lambda: tb.collate(requests, MASKED),
         lambda: tb.collate(many, MASKED),
     )
+    # The smaller batch fits the processor's cache and the larger does not, which slows memcpy too.
+    work = "time to collate ten times the bytes"
+    yield growth(work, lambda: tb.collate(audio), lambda: tb.collate(wide))
+    large = tb.collate(wide)["x"].numpy().copy()
+    spare = large.copy()
+    copying = growth(
+        "the same for memcpy", lambda: np.copyto(target, source), lambda: np.copyto(spare, large)
+    )
+    yield dataclasses.replace(copying, target=None)
+    turns = itertools.cycle([audio_requests() for _ in range(10)])
+    kept: deque[tb.Batch] = deque(maxlen=10)
     yield growth(
-        "time to collate ten times the bytes", lambda: tb.collate(audio), lambda: tb.collate(wide)
+        f"{work}, neither in cache",
+        lambda: kept.append(tb.collate(next(turns))),
+        lambda: tb.collate(wide),
     )
     cutter = _kernel.Cutter([(1, 1, 8, False)], np.inf, np.inf, np.inf, [])
     items = [SimpleNamespace(rows=1, size=(length,)) for length in mixed_lengths(10_000)]

@@ -44,12 +44,12 @@ def run() -> Iterator[Figure]:
             yield ratio("packed, against the no-padding limit", packed, limit, 0.85, "tokens/s")
 
             for work, path, callers, count in (
-                ("equal lengths", equal, 64, 97),
-                ("short queries", short, 64, 513),
-                ("one request at a time", mixed[0], 1, 80),
+                ("equal lengths", equal, 64, 65),
+                ("short queries", short, 64, 321),
+                ("one request at a time", mixed[0], 1, 40),
             ):
                 names = ("ours", "loop", "pad")
-                found = race({n: Load(url, n, path, callers, requests=count) for n in names}, 11)
+                found = race({n: Load(url, n, path, callers, requests=count) for n in names}, 13)
                 better = max(names[1:], key=lambda name: statistics.median(found[name]))
                 work = f"MiniLM, {work}, against the better peer ({better})"
                 yield ratio(work, found["ours"], found[better], 0.97)

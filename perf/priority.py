@@ -60,7 +60,7 @@ def compare(server: Server, bulk: Path) -> Iterator[Figure]:
     change = totals(server, "preemptive") - before
     rows = max(1, round(change["rows"] / change["calls"]))
     add_model(
-        server.repository.parent, "small", "embed", "tokens.py", rows, net="minilm", style="pad"
+        server.repository.parent, "small", "embed", "tokens.py", rows, 3, net="minilm", style="pad"
     )
     control = triton.InferenceServerClient(url.removeprefix("grpc://"))
     control.load_model("small")
@@ -127,9 +127,9 @@ def overload(server: Server, bulk: Path) -> Figure:
 
 def run() -> Iterator[Figure]:
     with workspace() as home:
-        add_model(home, "hand", "embed", "tokens.py", 64, net="minilm", style="pad")
-        add_model(home, "inline", "embed", rows=64)
-        add_model(home, "preemptive", "embed", rows=64, scheduler="preemptive")
+        add_model(home, "hand", "embed", "tokens.py", 64, 3, net="minilm", style="pad")
+        add_model(home, "inline", "embed", rows=64, levels=3)
+        add_model(home, "preemptive", "embed", rows=64, levels=3, scheduler="preemptive")
         with serve(home) as server:
             bulk, urgent = (
                 input_file(home, server.url("grpc"), "hand", [each]) for each in (LONG, SHORT)

@@ -22,8 +22,13 @@ PYTRITON_HEADERS = {"triton-grpc-protocol-triton-access-token": TOKEN}
 
 
 @contextlib.contextmanager
-def _running(command: Sequence[str], home: Path, probes: Mapping[str, bytes]) -> Iterator[None]:
-    """Runs a server until the block ends. It is ready when each URL answers with its text."""
+def _running(
+    command: Sequence[str], home: Path, probes: Mapping[str, bytes], grace: float
+) -> Iterator[None]:
+    """Runs a server until the block ends, and then gives it `grace` seconds to clean up.
+
+    It is ready when each URL answers with its text.
+    """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     # Without this, PyTriton's stub may load the system's libpython beside another Python's library.
     environment = with_library_path([sysconfig.get_config_var("LIBDIR")])
@@ -42,8 +47,8 @@ def _running(command: Sequence[str], home: Path, probes: Mapping[str, bytes]) ->
         yield
     finally:
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            process.terminate()
-            process.wait(5)
+            process.send_signal(signal.SIGINT)
+            process.wait(grace)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
@@ -51,7 +56,9 @@ def _running(command: Sequence[str], home: Path, probes: Mapping[str, bytes]) ->
 
 def _answers(url: str, text: bytes) -> bool:
     try:
-        reply = urllib3.request("GET", url, retries=False, timeout=5)
+        reply = urllib3.request(
+            "GET", url, retries=False, timeout=5, headers={"Connection": "close"}
+        )
     except urllib3.exceptions.HTTPError:
         return False
     return reply.status == 200 and text in reply.data
@@ -62,7 +69,7 @@ def pytriton(script: Path, home: Path, models: Sequence[str]) -> Iterator[dict[s
     """Runs a script that takes two ports and a token. Yields a URL for each protocol."""
     http, grpc = free_ports(2)
     probes = {f"http://{LOOPBACK}:{http}/v2/models/{name}/ready": b"" for name in models}
-    with _running([sys.executable, str(script), str(http), str(grpc), TOKEN], home, probes):
+    with _running([sys.executable, str(script), str(http), str(grpc), TOKEN], home, probes, 40):
         yield {"http": f"http://{LOOPBACK}:{http}", "grpc": f"grpc://{LOOPBACK}:{grpc}"}
 
 
@@ -100,5 +107,5 @@ def torchserve(home: Path, models: Mapping[str, Sequence[Path]], settings: str) 
     ]
     command += ["--models", *(f"{name}={name}" for name in models)]
     probes = {f"http://{LOOPBACK}:{ports[1]}/models/{name}": b'"READY"' for name in models}
-    with _running(command, home, probes):
+    with _running(command, home, probes, 1):
         yield f"http://{LOOPBACK}:{ports[0]}/predictions/"

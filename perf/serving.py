@@ -34,7 +34,13 @@ def workspace() -> Iterator[Path]:
 
 
 def add_model(
-    home: Path, name: str, example: str, peer: str = "", rows: int = 0, **parameters: object
+    home: Path,
+    name: str,
+    example: str,
+    peer: str = "",
+    rows: int = 0,
+    levels: int = 0,
+    **parameters: object,
 ) -> None:
     """Copies an example. A peer gets the same config, with its own model.py."""
     folder = Path(shutil.copytree(EXAMPLES / example, home / "models" / name))
@@ -43,6 +49,9 @@ def add_model(
     text = (folder / "config.pbtxt").read_text()
     if rows:
         text = re.sub(r"max_batch_size: \d+", f"max_batch_size: {rows}", text)
+    if levels:
+        block = f"dynamic_batching {{ priority_levels: {levels} default_priority_level: {levels} }}"
+        text = text.replace("dynamic_batching { }", block)
     for key, value in parameters.items():
         text += f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
     (folder / "config.pbtxt").write_text(text)

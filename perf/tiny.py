@@ -36,7 +36,7 @@ def run() -> Iterator[Figure]:
             loads = {
                 name: Load(url, name, mixed, 128) for name in ("ours", "unmetered", "pad", "empty")
             }
-            found = race(loads, 11, 2.5)
+            found = race(loads, 21, 1.2)
             yield ratio(
                 "tiny model, against hand-written pad_sequence", found["ours"], found["pad"], 1
             )

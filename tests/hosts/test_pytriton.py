@@ -20,7 +20,8 @@ def predict(batch):
     with open("calls", "a") as file:
         print(json.dumps(list(batch["x"].shape)), file=file)
     assert not (batch["x"] == 13).any(), __file__
-    return {"y": batch["x"] * batch["scale"], "words": np.full(batch["x"].shape, "w")}
+    y = batch["x"] * batch["scale"]
+    return {"y": y, "words": np.full(y.shape, "w"), "first": y[:, : int((y != 14).all())]}
 
 def ports():
     return TritonConfig(http_address="127.0.0.1", http_port=int(sys.argv[1]), allow_metrics=False,
@@ -31,10 +32,10 @@ batcher = DynamicBatcher(250_000, priority_levels=3, default_priority_level=2)
 model = batched(
     predict,
     [ragged("x", np.int64), Tensor(name="scale", dtype=np.int64, shape=(1,), optional=True)],
-    [ragged("y", np.int64), ragged("words", bytes)],
+    [ragged("y", np.int64), ragged("words", bytes), ragged("first", np.int64)],
     ModelConfig(max_batch_size=100, batcher=batcher),
     inputs={"x": tb.Input(bounds=(0, 999)), "scale": tb.Input(default=2)},
-    outputs={"y": tb.Output(like="x"), "words": tb.Output(like="x")},
+    outputs={"y": tb.Output(like="x"), "words": tb.Output(like="x"), "first": tb.Output()},
 )
 with Triton(config=ports()) as triton:
     triton.bind("m", **model)
@@ -69,15 +70,14 @@ def test_ragged_requests_share_a_call(execute):
     sent = [
         ramp(1, 15, dtype=int, start=100),
         ramp(3, 20, dtype=int, start=200),
-        np.zeros((1, 0), int),
     ]
     results, calls = execute(*sent)
     for result, x in zip(results, sent, strict=True):
         assert not isinstance(result, Exception), result
-        assert list(result) == ["y", "words"]
+        assert list(result) == ["y", "words", "first"]
         same(result["y"], x * 2)
         same(result["words"], np.full(x.shape, b"w", object))
-    assert calls == [[5, 20]]
+    assert calls == [[4, 20]]
 
 
 def test_a_bad_request_fails_alone(execute):
@@ -112,3 +112,19 @@ def test_the_example_in_the_docs(tmp_path):
         Client(urls["grpc"], "total", 1) as client,
     ):
         same(client.infer({"x": [[1, 2], [3]]})["total"], [[3], [3]])
+
+
+def test_an_empty_output_is_that_request_s_error(execute):
+    (empty,), _ = execute([[7]])
+    failed(empty, "INTERNAL", "'first' is empty", "PYTRITON_NO_TENSORSTORE=1")
+
+
+def test_empty_tensors_work_without_the_tensor_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTRITON_NO_TENSORSTORE", "1")
+    (tmp_path / "server.py").write_text(SCRIPT)
+    with (
+        pytriton(tmp_path / "server.py", tmp_path, ["m", "other"]) as urls,
+        Client(urls["grpc"], "m") as client,
+    ):
+        result = client.infer({"x": np.zeros((2, 0), int)})
+    assert [value.shape for value in result.values()] == [(2, 0)] * 3

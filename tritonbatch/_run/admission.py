@@ -29,9 +29,11 @@ class Admission:
     def admit(self, jobs: list[Job]) -> list[Piece]:
         """One piece for each good request. The others get their error."""
         signature = self._signature
-        if signature.config.levels or self._optional or not signature.batched:
+        always = self._optional or not signature.batched
+        if always or signature.config.levels:
             for job in jobs:
-                self._isolator.alone("reading the request", job, self._complete)
+                if always or job.parameters:
+                    self._isolator.alone("reading the request", job, self._complete)
         jobs = [job for job in jobs if job.error is None]
         requests: list[Any] = [job.inputs for job in jobs]
         if signature.received:

@@ -18,15 +18,16 @@ def run_inline(runner: Runner, jobs: list[Job], link: Link) -> None:
     config = runner.signature.config
     if config.levels:
         _settle_levels(jobs, config.default_level)
-    calls = _arrange(runner, pieces, config.levels > 1)
+    calls = _arrange(runner, pieces)
     runner.stats.stage_seconds["plan"] += time.perf_counter() - started
     sent: set[Job] = set()
+    mixed = len(calls) > 1 and calls[0][0].job.level != calls[-1][0].job.level
     for index, call in enumerate(calls):
         later = calls[index + 1 :]
         if link.is_cancelled:
             runner.drop_cancelled(call, link.is_cancelled)
         runner.run(call, later[0] if later else None, borrow=link.copies and not later)
-        if later and link.send and config.levels > 1:
+        if later and link.send and config.levels > 1 and (index == 0 or mixed):
             done = [job for job in jobs if job.done and job not in sent]
             if done and _worth_sending(runner, done, later, first=index == 0):
                 for job in done:
@@ -43,28 +44,31 @@ def _settle_levels(jobs: list[Job], default: int) -> None:
     behind = default
     for job in reversed(jobs):
         job.level = job.level or behind
-        behind = min(behind, job.level)
+        if job.level < behind:
+            behind = job.level
 
 
-def _arrange(runner: Runner, pieces: list[Piece], by_level: bool) -> list[list[Piece]]:
-    if not by_level:
-        return [call for group in _groups(pieces) for call in runner.plan(group)]
+def _arrange(runner: Runner, pieces: list[Piece]) -> list[list[Piece]]:
     calls: list[list[Piece]] = []
-    position = {piece.job: index for index, piece in enumerate(pieces)}
     while pieces:
-        level = min(piece.job.level for piece in pieces)
-        urgent = [piece for piece in pieces if piece.job.level == level]
-        pieces = [piece for piece in pieces if piece.job.level != level]
-        planned = [call for group in _groups(urgent) for call in runner.plan(group)]
-        calls += sorted(planned, key=lambda call: position[call[0].job])
+        levels = {piece.job.level for piece in pieces}
+        urgent, pieces = pieces, []
+        if len(levels) > 1:
+            level = min(levels)
+            pieces = [piece for piece in urgent if piece.job.level != level]
+            urgent = [piece for piece in urgent if piece.job.level == level]
+        groups = _groups(urgent)
+        planned = [call for group in groups for call in runner.plan(group)]
+        if len(groups) > 1:
+            position = {piece.job: index for index, piece in enumerate(urgent)}
+            planned.sort(key=lambda call: position[call[0].job])
+        calls += planned
         if pieces:
             pieces = _top_up(runner, calls[-1], pieces)
     return calls
 
 
 def _groups(pieces: list[Piece]) -> list[list[Piece]]:
-    if not pieces:
-        return []
     first = pieces[0].group
     if all(piece.group is first for piece in pieces):
         return [pieces]

@@ -43,7 +43,7 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
         problem = f'there is a model.py, but the backend is "{backend}". Write: backend: "python"'
         yield Finding(file.line_of("backend"), problem, backend.lower() == "python")
     if is_python(file) and not (config.get("input") and config.get("output")):
-        problem = 'tritonbatch needs inputs and outputs. Add: input { name: "x" data_type: ... dims: ... }'
+        problem = 'inputs or outputs are missing. Add: input { name: "x" data_type: ... }'
         yield Finding(0, problem, not file.text.strip())
     if config.get("platform") == "python":
         yield Finding(file.line_of("platform"), 'python is no platform. Write: backend: "python"')

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from pytriton.model_config import ModelConfig as PyTritonConfig
 from pytriton.model_config import Tensor
 from pytriton.model_config.generator import ModelConfigGenerator
 
-from .._errors import ConfigError
+from .._errors import ConfigError, Failure
 from .._run.hooks import Hooks
 from .._run.inline import run_inline
 from .._run.job import Job, Link
@@ -64,15 +65,18 @@ def _described(tensors: Sequence[Any]) -> dict[str, TensorConfig]:
 
 
 def _answer(job: Job) -> dict[str, Any]:
-    if job.outputs is None:
-        # An exception would fail the whole list, with a traceback for every client.
-        text = ": ".join(job.error or ()).encode(errors="backslashreplace")
-        return {ERROR_OUTPUT: np.array([[text]], dtype=object)}
+    failure, outputs = job.error, job.outputs or {}
+    empty = [name for name, array in outputs.items() if not array.size]
+    if empty and not os.environ.get("PYTRITON_NO_TENSORSTORE"):
+        # Its shared-memory store would fail the whole list.
+        text = f"output '{empty[0]}' is empty, which needs PYTRITON_NO_TENSORSTORE=1 on the server"
+        failure = Failure("INTERNAL", text)
+    if failure:
+        # An exception would fail the whole list too, with a traceback for every client.
+        encoded = ": ".join(failure).encode(errors="backslashreplace")
+        return {ERROR_OUTPUT: np.array([[encoded]], dtype=object)}
     # PyTriton looks at the first element of an object array, even of an empty one.
-    return {
-        name: array.astype("S1") if array.dtype == object and not array.size else array
-        for name, array in job.outputs.items()
-    }
+    return outputs | {name: np.empty(outputs[name].shape, "S1") for name in empty}
 
 
 def batched(

@@ -43,8 +43,8 @@ class Model:
         def __getattr__(self, name: str) -> Any:
             if name in ("device", "directory", "_batcher"):
                 raise AttributeError(
-                    f"self.{name} is set by tb.Model.initialize. If you have written an initialize, "
-                    "rename it: def load(self)"
+                    f"self.{name} is set by tb.Model.initialize. If you have written "
+                    "an initialize, rename it: def load(self)"
                 )
             return object.__getattribute__(self, name)
 

@@ -155,10 +155,8 @@ class Wire:
     def response(self, job: Job) -> Any:
         if job.outputs is not None:
             try:
-                write = self._tensors.write
-                return self._backend.InferenceResponse(
-                    [write(*each) for each in job.outputs.items()]
-                )
+                tensors = list(map(self._tensors.write, job.outputs, job.outputs.values()))
+                return self._backend.InferenceResponse(tensors)
             except Exception:
                 self._log.error(f"a response could not be built\n{traceback.format_exc()}")
         return self.error(job.error or Failure("INTERNAL", "no response; see the server's log"))
