@@ -1,10 +1,10 @@
 """Half a million requests, each with its own marker and 1% of them bad."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import grpc
 import numpy as np
 import tritonclient.grpc as triton
 
@@ -49,14 +49,11 @@ def run() -> Iterator[Figure]:
     wrong = []
     room = threading.Semaphore(128)
 
-    def receive(reply: Any) -> None:
-        number = int(reply.infer_response.id)
-        x = request(number)
+    def receive(number: int, x: np.ndarray, result: Any, error: Any) -> None:
         if x[-1, -1] < 0:
-            right = f"holds {x[-1, -1]}" in reply.error_message
+            right = f"holds {x[-1, -1]}" in str(error)
         else:
-            y = triton.InferResult(reply.infer_response).as_numpy("y")
-            right = np.array_equal(y, x + x.shape[1])
+            right = error is None and np.array_equal(result.as_numpy("y"), x + x.shape[1])
         answers[number] += 1
         if not right:
             wrong.append(number)
@@ -67,15 +64,22 @@ def run() -> Iterator[Figure]:
         (home / "models/soak/config.pbtxt").write_text(CONFIG)
         (home / "models/soak/1/model.py").write_text(MODEL)
         with serve(home) as server:
+            client = triton.InferenceServerClient(server.url("grpc").removeprefix("grpc://"))
             sizes = []
-            for first in range(0, REQUESTS, REQUESTS // 5):
-                stream(server.url("grpc"), range(first, first + REQUESTS // 5), room, receive)
-                sizes.append(memory(server))
-    faults = {
-        "wrong": len(wrong),
-        "lost": int((answers == 0).sum()),
-        "doubled": int((answers > 1).sum()),
-    }
+            for number in range(REQUESTS):
+                if not room.acquire(timeout=30):
+                    break
+                x = request(number)
+                inputs = [triton.InferInput("x", list(x.shape), "INT64").set_data_from_numpy(x)]
+                client.async_infer("soak", inputs, functools.partial(receive, number, x))
+                if number + 1 in (REQUESTS // 5, REQUESTS):
+                    sizes.append(memory(server))
+            for _ in range(128):
+                room.acquire(timeout=1)
+            # A client cannot see a second answer, but the server counts every one.
+            counted = client.get_inference_statistics("soak").model_stats[0].inference_stats
+            doubled = max(0, counted.success.count + counted.fail.count - REQUESTS)
+    faults = {"wrong": len(wrong), "lost": int((answers == 0).sum()), "doubled": doubled}
     detail = ", ".join(f"{count} {kind}" for kind, count in faults.items())
     yield Figure(f"faulty answers in {REQUESTS:,}", [sum(faults.values())], 0, True, detail, "")
     for index, kind in enumerate(("memory", "shared memory")):
@@ -84,22 +88,3 @@ def run() -> Iterator[Figure]:
         yield Figure(
             f"{kind} at the end, against after 100,000", [late / early], 1.02, True, detail
         )
-
-
-def stream(url: str, numbers: range, room: threading.Semaphore, receive: Any) -> None:
-    """A stream shows a doubled answer, which a plain call could not."""
-
-    def messages() -> Iterator[Any]:
-        for number in numbers:
-            if not room.acquire(timeout=30):
-                return
-            x = request(number)
-            message = triton.service_pb2.ModelInferRequest(model_name="soak", id=str(number))
-            message.inputs.add(name="x", datatype="INT64", shape=x.shape)
-            message.raw_input_contents.append(x.tobytes())
-            yield message
-
-    with grpc.insecure_channel(url.removeprefix("grpc://")) as channel:
-        stub = triton.service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        for reply in stub.ModelStreamInfer(messages(), timeout=600):
-            receive(reply)

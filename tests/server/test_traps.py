@@ -83,6 +83,9 @@ def test_nothing_is_raised_or_asked_after_an_early_answer(served):
             if call[0].job.level == 2:
                 raise KeyboardInterrupt
         self.seen, runner.Runner.drop_cancelled = [], broken
+    def finalize(self):
+        self.seen.clear()  # a request that outlives the stub's shared memory crashes it on exit
+        super().finalize()
     def predict(self, batch):
         time.sleep(0.02 * len(batch["x"]))
         return {"y": batch["x"]}

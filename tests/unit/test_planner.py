@@ -89,3 +89,15 @@ def test_the_quadratic_term_is_found_only_where_it_fits():
                 rows, rows * length, truth.seconds(rows, rows * length) * draw.uniform(0.97, 1.03)
             )
         assert costs.cost == pytest.approx(truth, rel=0.15)
+
+
+def test_slices_find_their_length_despite_noise():
+    truth, items = Cost(10e-3, 3e-4), [SimpleNamespace(rows=1, size=(64,))] * 128
+    for seed in range(20):
+        draw, planner, rows = random.Random(seed), Planner(tb.Options(), 64), []
+        for _ in range(300):
+            shape = shapes(planner.slices(items, TOKENS), items)[0]
+            planner.costs.observe(*shape, truth.seconds(*shape) * draw.uniform(1, 1.4))
+            rows.append(shape[0])
+        assert rows[0] == 1
+        assert 2 <= sum(rows[100:]) / 200 <= 6, seed  # seven fixed costs hold three rows

@@ -117,12 +117,10 @@ class Planner:
             return None  # the fit invites a cut by itself
         return Cost(seconds / 20, seconds / elements)
 
-    def slice_seconds(self) -> float:
-        cost = self._cost()
-        fixed = cost.fixed if cost else 0.0
+    def _slice_seconds(self, cost: Cost) -> float:
         if self.options.time_slice_ms is None:
-            return max(_SLICE_SECONDS, _SLICE_FIXED_COSTS * fixed)
-        return max(self.options.time_slice_ms / 1000, 1.25 * fixed)
+            return max(_SLICE_SECONDS, _SLICE_FIXED_COSTS * cost.fixed)
+        return max(self.options.time_slice_ms / 1000, 1.25 * cost.fixed)
 
     def slices(self, items: list[Any], geometry: Geometry) -> Plan:
         """The cheapest calls that each fit a time slice, or hold a single row."""
@@ -131,4 +129,10 @@ class Planner:
         most = min(self.ceiling, self.costs.largest * (4 if cost else 2))
         if cost is None:
             return self._cutter(geometry).cut(items, (1.0, 1 / (most + 1), 0.0), most, math.inf)[0]
-        return self._cutter(geometry).cut(items, cost, most, self.slice_seconds())[0]
+        seconds, calls = self._slice_seconds(cost), self.costs.calls
+        early = calls < 64
+        if self.options.time_slice_ms is None and calls % (4 if early else 64) == 0:
+            # A fixed cost that is fitted too low gives slices too short ever to correct it.
+            row = cost.seconds(*self.load([_Row(1, items[0].size)], geometry)[:2])
+            seconds = max(seconds, (4.5 if early else 2.5) * row)
+        return self._cutter(geometry).cut(items, cost, most, seconds)[0]

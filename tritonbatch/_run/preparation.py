@@ -1,28 +1,18 @@
 """Decoders and the input hook: turns raw rows into the rows that are planned and padded."""
 
-import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from .._errors import ConfigError, OutputError, RequestError
-from .._spec.declarations import Input
-from .._spec.dtypes import BYTES, FP32, DType, dtype_of
-from .._spec.fields import InputField
+from .._errors import OutputError, RequestError
 from .._spec.signature import Signature
-from .._tensors.arrays import Array, as_array, cast
-from .._tensors.layout import Layout
 from .admission import count_rows
 from .decoding import decode_column
 from .hooks import Hooks, with_parameters
 from .isolation import Isolator
 from .job import Group, Job, Piece
-
-_Described = tuple[tuple[str, DType, tuple[int, ...]], ...]
-_UNDECLARED = Input()
+from .shaping import RowShaper
 
 
 class Preparation:
@@ -33,11 +23,7 @@ class Preparation:
         self._decoders = {
             name: each.decode for name, each in signature.inputs.items() if each.decode
         }
-        made = hooks.read or hooks.preprocess
-        self._configured = {} if made else signature.config.inputs
-        # With no config and no hook, the values are the client's own, and so is any fault in them.
-        self._fault = OutputError if made or signature.config.inputs else RequestError
-        self._layout = functools.lru_cache(maxsize=256)(self._new_layout)
+        self._shaper = RowShaper(signature, hooks)
 
     def prepare(self, pieces: list[Piece]) -> list[Piece]:
         """One piece for each row of the requests that survive."""
@@ -46,7 +32,7 @@ class Preparation:
             job = piece.job
             if self._hooks.read:
                 self._isolator.alone("the input function", job, self._read)
-            elif self._fault is RequestError:
+            elif self._shaper.clients_own:
                 self._complete(job)
             if job.error is None:
                 raw = Piece(
@@ -109,7 +95,7 @@ class Preparation:
                 number = piece.start + row
                 try:
                     values = {name: column[first + row] for name, column in columns.items()}
-                    rows.append(self._piece(piece, number, values, contexts[first + row]))
+                    rows.append(self._shaper.piece(piece, number, values, contexts[first + row]))
                 except RequestError as error:
                     piece.job.fail("INVALID_ARG", f"row {number}: {error}")
                 except OutputError as error:
@@ -149,88 +135,8 @@ class Preparation:
             return row.item()
         return row if name in self._decoders else row.copy()
 
-    def _piece(
-        self, raw: Piece, number: int, values: dict[str, Any], context: dict[str, Any]
-    ) -> Piece:
-        inputs = {name: self._array(name, value) for name, value in values.items()}
-        described = tuple(
-            (name, dtype_of(array.dtype), self._dims(name, tuple(array.shape[1:])))
-            for name, array in sorted(inputs.items())
-        )
-        try:
-            layout = self._layout(described)
-        except ConfigError as error:
-            raise self._fault(str(error)) from None
-        (verdict,) = layout.checking.inspect([inputs])
-        if isinstance(verdict, str):
-            raise RequestError(verdict)
-        group = Group.of(layout, raw.group.parameters, verdict[1])
-        return Piece(raw.job, inputs, 1, verdict[1], group, number, [context])
-
-    def _array(self, name: str, value: Any) -> Array:
-        """One row, as an array with a row axis."""
-        spelt = self._signature.inputs.get(name, _UNDECLARED).dtype
-        dtype = None if spelt is None else dtype_of(spelt)
-        try:
-            if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-                array = as_array(value.cpu() if isinstance(value, torch.Tensor) else value)[None]
-            elif isinstance(value, list | tuple | int | float):
-                array = as_array([value], dtype)
-                if dtype is None and array.dtype == np.float64 and not _holds_arrays(value):
-                    dtype = FP32  # as torch reads Python floats
-            else:
-                array = np.empty(1, dtype=object)
-                array[0] = value
-            return (
-                array
-                if dtype is None or (dtype is BYTES and array.dtype == object)
-                else cast(array, dtype)
-            )
-        except (TypeError, ValueError) as error:
-            raise self._fault(f"input '{name:.80}' {error}") from None
-
-    def _dims(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        signature = self._signature
-        declared = signature.inputs.get(name)
-        if declared and declared.dims is not None:
-            return tuple(declared.dims)
-        decoded = (
-            None
-            if self._hooks.preprocess or not declared
-            else getattr(declared.decode, "_dims", None)
-        )
-        if tensor := self._configured.get(name):
-            outer = () if tensor.dims == (1,) else tensor.dims
-            if not (declared and declared.decode) or decoded == ():
-                return tensor.dims
-            if decoded:
-                return (*outer, *decoded)
-        elif decoded and len(decoded) == len(shape):
-            return tuple(decoded)
-        if not shape or (declared is None and signature.results is None):
-            return shape  # rows of other shapes then run apart, and nothing is padded
-        if signature.options.allowed_lengths:
-            raise ConfigError(f"with allowed_lengths, input '{name}' needs tb.Input(dims=...)")
-        return (-1, *shape[1:])
-
-    def _new_layout(self, described: _Described) -> Layout:
-        allowed = tuple(self._signature.options.allowed_lengths)
-        fields = []
-        for name, dtype, dims in described:
-            declared = dataclasses.replace(
-                self._signature.inputs.get(name, _UNDECLARED), default=None
-            )
-            tensor = self._configured.get(name)
-            ragged = tensor is None or self._signature.is_ragged(tensor)
-            fields.append(InputField(name, dtype, dims, declared, allowed, ragged))
-        return Layout(fields)
-
 
 def _each_row(column: Any) -> Sequence[Any]:
     if isinstance(column, np.ndarray):
         return [column[row, ...] for row in range(len(column))]  # arrays even at rank 0
     return list(column)
-
-
-def _holds_arrays(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and hasattr(value[0], "dtype")

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -122,7 +122,7 @@ class Runner:
             for call in plan
         ]
 
-    def drop_cancelled(self, call: list[Piece], is_cancelled: Any) -> None:
+    def drop_cancelled(self, call: list[Piece], is_cancelled: Callable[[Job], bool]) -> None:
         """Fails the call's cancelled requests, unless asking would cost more than it can spare."""
         seconds = self.seconds(call)
         waited = time.perf_counter() - call[0].job.arrived
