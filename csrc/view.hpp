@@ -79,7 +79,7 @@ class Viewer {
       dtype_ = dtype;
       kind_ = dtype.kind();
       itemsize_ = dtype.itemsize();
-      if (kind_ == 'V' && py::str(dtype).equal(py::str("bfloat16"))) kind_ = kBfloatKind;
+      if (kind_ == 'V' && dtype.attr("name").cast<std::string>() == "bfloat16") kind_ = kBfloatKind;
       const bool swapped = dtype.byteorder() == '>';
       if (swapped || itemsize_ > 8 || !std::strchr("biufOE", kind_)) kind_ = '?';
     }

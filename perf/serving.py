@@ -110,8 +110,9 @@ def race(
 
 
 def memory(server: Server) -> tuple[int, int]:
-    """Bytes resident in the server and its models, and bytes of its shared memory."""
+    """Private bytes of the server and its models, and bytes of its shared memory."""
     root = psutil.Process(server.process.pid)
-    resident = sum(each.memory_info().rss for each in (root, *root.children(recursive=True)))
+    sizes = [each.memory_info() for each in (root, *root.children(recursive=True))]
+    resident = sum(size.rss - size.shared for size in sizes)  # the system may drop mapped files
     shared = sum(each.stat().st_size for each in Path("/dev/shm").glob(f"{server.memory_prefix}*"))
     return resident, shared

@@ -28,6 +28,7 @@ from .stats import Stats
 
 # Asking the server about a request takes about 55 us. It may add 2% to the work it could spare.
 _WORTH_ASKING_SECONDS = 50 * 55e-6
+_LONG_WAIT_SECONDS = 0.05  # after which it is asked anyway, unless the call is a large one
 
 
 class Runner:
@@ -126,7 +127,9 @@ class Runner:
         """Fails the call's cancelled requests, unless asking would cost more than it can spare."""
         seconds = self.seconds(call)
         waited = time.perf_counter() - call[0].job.arrived
-        if seconds is None or seconds + waited >= _WORTH_ASKING_SECONDS * len(call):
+        if seconds is not None and waited >= _LONG_WAIT_SECONDS:
+            seconds += waited
+        if seconds is None or seconds >= _WORTH_ASKING_SECONDS * len(call):
             for job in dict.fromkeys(piece.job for piece in call):
                 if job.error is None and is_cancelled(job):
                     job.fail("CANCELLED", "the request was cancelled")
@@ -181,12 +184,8 @@ class Runner:
         stats.stage_seconds["collate"] += collated - started
         stats.stage_seconds["predict"] += predicted - collated
         stats.stage_seconds["split"] += ended - predicted
-        for piece in pieces:
-            stats.rows += piece.rows
-            if not piece.start:
-                job = piece.job
-                stats.started[job.level] += 1
-                stats.wait_seconds[job.level] += started - job.arrived
+        stats.rows += sum([piece.rows for piece in pieces])
+        stats.note_waits([piece.job for piece in pieces if not piece.start], started)
 
     def _stage(self, pieces: list[Piece]) -> None:
         # If this fails, the call is collated again in its own turn, where a failure is its own.
