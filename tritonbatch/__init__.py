@@ -1,6 +1,7 @@
 """Fast, correct batching for NVIDIA Triton's Python backend."""
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from ._errors import RequestError
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from .hosts._triton.batcher import Batcher
     from .hosts._triton.forward import forward
     from .hosts._triton.model import Model, script
+
+# In a clone, this folder shadows the installed copy, which alone has the compiled kernel. Triton's
+# stub looks in the working directory first, so that would happen to every model served from there.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "Batch",

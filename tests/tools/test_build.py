@@ -93,6 +93,7 @@ def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):
         [python, "-c", "import tritonbatch; print(tritonbatch.__file__)"], cwd=tmp_path, text=True
     )
     assert where.startswith(str(home))
+    subprocess.run([python, "-c", "from tritonbatch import collate"], cwd=ROOT, check=True)
     command = home / "bin" / "tritonbatch"
     subprocess.run([command, "new", "models/fresh"], cwd=tmp_path, check=True, capture_output=True)
     with (
