@@ -12,7 +12,9 @@ from ._text import read_text
 
 
 def _own_copy(given: Any) -> Any:
-    kind = require("tokenizers", "tokenizers").Tokenizer
+    kind = require("tokenizers", "'tokenizers<1'").Tokenizer
+    if not hasattr(kind, "no_padding"):
+        raise ImportError("tokenizers 1.0 has another API. Run: pip install 'tokenizers<1'")
     if isinstance(given, str | os.PathLike):
         path = Path(given, "tokenizer.json") if Path(given).is_dir() else Path(given)
         return kind.from_file(str(path)) if path.is_file() else kind.from_pretrained(str(given))
