@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import textwrap
@@ -9,6 +10,7 @@ import pytest
 from harness import Served, calls_in, failed, model_files, same, until, write_model
 from PIL import Image
 
+from tritonbatch._run.job import Job
 from tritonbatch.testing import LocalModel, Request
 
 HOOKED = """
@@ -347,3 +349,19 @@ def test_per_request_functions_get_back_the_forms_they_made(
 def test_a_function_that_cannot_be_served_is_refused_at_load(tmp_path, function):
     with pytest.raises(ValueError, match="Write: def"):
         LocalModel(write_model(tmp_path / "m", *script_files(f"def {function}: pass")))
+
+
+def test_undecodable_input_leaves_no_request_to_the_garbage_collector(local):
+    model = local("text BYTES [1]", "codes INT32 [-1]; upper BYTES [1]", HOOKED)
+
+    def jobs():
+        return sum(type(each) is Job for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    before = jobs()
+    try:
+        model.execute([{"text": [b"\xff"]}, {"text": ["ok"]}])
+        assert jobs() == before
+    finally:
+        gc.enable()

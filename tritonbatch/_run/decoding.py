@@ -61,15 +61,15 @@ def _find_culprit(
 ) -> list[Any]:
     """For a decoder that raised on one request: its results item by item, so the row is known."""
     if len(items) == 1:
-        return [error]
+        return [RequestError(str(error))]
     if not retry:
-        raise error
+        raise RequestError(str(error))
     values: list[Any] = []
     for item in items:
         try:
             values.extend(decoder([item]))
         except RequestError as own:
-            return values + [own] * (len(items) - len(values))
+            return values + [RequestError(str(own))] * (len(items) - len(values))
     return values
 
 
@@ -78,7 +78,8 @@ def _row(
 ) -> Any:
     for value in values:
         if isinstance(value, RequestError):
-            raise value
+            # A copy: the original would hold its traceback, and so the requests, in a cycle.
+            raise RequestError(str(value))
     single = dims in ((), (1,))
     if values and isinstance(values[0], Decoded):
         notes = [value.note for value in values]

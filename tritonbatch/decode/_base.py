@@ -47,4 +47,4 @@ class Decoder:
         try:
             return self._decode(item)
         except RequestError as error:
-            return error.with_traceback(None)
+            return RequestError(str(error))  # without the frames, which hold whole requests

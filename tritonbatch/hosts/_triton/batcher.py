@@ -1,6 +1,7 @@
 """`tb.Batcher`: batching for a `model.py` that keeps its own class."""
 
 import contextlib
+import gc
 import json
 import time
 import traceback
@@ -173,3 +174,4 @@ class Batcher:
             self._preemptive.close()
         if self._metrics:
             self._metrics.close()
+        gc.collect()  # a request that is freed after the stub's shared memory crashes the stub
