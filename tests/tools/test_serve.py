@@ -8,6 +8,7 @@ import psutil
 import pytest
 from harness import model_files, port_flags, serving, until, write_model
 
+from tritonbatch._tools.server import Server
 from tritonbatch.client import Client
 
 SERVE = [sys.executable, "-m", "tritonbatch", "serve", "models", "--disable-auto-complete-config"]
@@ -70,11 +71,45 @@ def test_mistakes_are_named(command, tmp_path):
     assert "no-such-flag" in command("serve", ".", *port_flags(), "--no-such-flag")[1]
 
 
-def test_a_tritonserver_on_path_comes_first(command, tmp_path, monkeypatch):
-    program = tmp_path / "tritonserver"
-    program.write_text('#!/bin/sh\necho "error: from PATH $*"\nexit 1\n')
-    program.chmod(0o755)
+@pytest.fixture
+def put_on_path(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    def put(script):
+        (tmp_path / "tritonserver").write_text(script)
+        (tmp_path / "tritonserver").chmod(0o755)
+
+    return put
+
+
+# Like Triton, it announces each service before it binds the port.
+SLOW_TO_BIND = f"""#!{sys.executable}
+import re, signal, socket, sys, time
+for service in ("GRPCInferenceService", "HTTPService", "Metrics Service"):
+    print("Started", service, "at 127.0.0.1", flush=True)
+sockets = []
+for port in re.findall("-port=([0-9]+)", " ".join(sys.argv)):
+    time.sleep(0.3)
+    sockets.append(socket.create_server(("127.0.0.1", int(port))))
+signal.pause()
+"""
+
+
+def test_ready_means_that_every_port_is_open(tmp_path, put_on_path):
+    put_on_path(SLOW_TO_BIND)
+    with Server(tmp_path) as server:
+        found = psutil.Process(server.process.pid).net_connections()
+        assert {c.laddr.port for c in found if c.status == "LISTEN"} == {*server.ports.values()}
+
+
+def test_it_gets_ready_with_a_silent_log(tmp_path):
+    write_model(tmp_path / "models" / "m", *PLAIN)
+    with serving([*SERVE, "--log-info=false"], tmp_path) as (_, url), Client(url, "m") as client:
+        assert client.infer({"x": 3})["y"].item() == 3
+
+
+def test_a_tritonserver_on_path_comes_first(command, put_on_path):
+    put_on_path('#!/bin/sh\necho "error: from PATH $*"\nexit 1\n')
     text = command("serve", ".", *port_flags())[1]
     assert "from PATH" in text
     assert "--http-address=127.0.0.1" in text

@@ -13,12 +13,12 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = 20
-_STARTED = re.compile(r"Started (HTTPService|GRPCInferenceService|Metrics Service) at")
 _STUCK = "Failed to preinitialize Python stub"  # after this, the server waits for ever
 _SERVICES = ("http", "grpc", "metrics")
 
@@ -99,9 +99,8 @@ class Server:
         self._flags = list(flags)
         self._echo = echo
         self._lines: list[str] = []
-        self._services = 0
+        self._ready = False
         self._stuck = False
-        self._news = threading.Event()
 
     def url(self, service: str) -> str:
         return f"{'grpc' if service == 'grpc' else 'http'}://{LOOPBACK}:{self.ports[service]}"
@@ -146,12 +145,7 @@ class Server:
             self._reader = threading.Thread(target=self._read, daemon=True)
             self._reader.start()
             stack.callback(self._stop)
-            while self._services < len(list(self._listeners())):
-                if self._stuck or self.process.poll() is not None:
-                    self._reader.join(0 if self._stuck else 2)
-                    raise ToolError(explain(self.log))
-                self._news.wait(0.1)
-                self._news.clear()
+            self._wait_until_ready()
             self._cleanup = stack.pop_all()
         return self
 
@@ -178,6 +172,17 @@ class Server:
                     f"Choose another with --{service}-port"
                 ) from None
 
+    def _wait_until_ready(self) -> None:
+        """Triton opens its ports once the models are loaded. Its log is no guide to that: flags
+        can silence it, and it announces each service before the port is bound."""
+        for service, address in self._listeners():
+            while not _accepts(address.strip("[]"), self.ports[service]):
+                if self._stuck or self.process.poll() is not None:
+                    self._reader.join(0 if self._stuck else 2)
+                    raise ToolError(explain(self.log))
+                time.sleep(0.05)
+        self._ready = True
+
     def _read(self) -> None:
         with self.process.stdout or contextlib.nullcontext(()) as lines:
             for line in lines:
@@ -188,13 +193,10 @@ class Server:
                     with contextlib.suppress(OSError):  # the server must never block on its log
                         self._echo(line)
                 self._stuck |= _STUCK in line
-                if _STARTED.search(line):
-                    self._services += 1
-                    self._news.set()
 
     def _stop(self) -> None:
         try:
-            if self.process.poll() is None and self._services:
+            if self.process.poll() is None and self._ready:
                 self.process.send_signal(signal.SIGINT)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.process.wait(_STOP_SECONDS)
@@ -205,6 +207,14 @@ class Server:
             self._reader.join(2)
             for left in Path("/dev/shm").glob(f"{self.memory_prefix}*"):  # by a crashed model
                 left.unlink(missing_ok=True)
+
+
+def _accepts(address: str, port: int) -> bool:
+    try:
+        with socket.create_connection((address, port), timeout=1) as probe:
+            return bool(probe.getsockname() != probe.getpeername())  # TCP can connect to itself
+    except OSError:
+        return False
 
 
 def _dies_with_parent() -> list[str]:
