@@ -1,5 +1,4 @@
 // The host kernel: writes every byte of every block exactly once.
-// memcpy and memset choose vector instructions at run time, which keeps the build portable.
 #pragma once
 
 #include <atomic>
@@ -7,6 +6,7 @@
 #include <system_error>
 #include <thread>
 
+#include "stores.hpp"
 #include "table.hpp"
 
 namespace tb {
@@ -14,17 +14,8 @@ namespace tb {
 // A thread takes some 30 us to start, so each must have a few hundred microseconds of copying.
 constexpr int64_t kBytesPerThread = 4 << 20;
 constexpr int64_t kMostThreads = 4;
-
-inline void fill(uint8_t* target, int64_t bytes, uint64_t pad) {
-  if (bytes == 0) return;
-  if (pad == (pad & 0xff) * 0x0101010101010101ULL) {
-    std::memset(target, static_cast<int>(pad & 0xff), bytes);
-    return;
-  }
-  int64_t done = 0;
-  for (; done + 8 <= bytes; done += 8) std::memcpy(target + done, &pad, 8);
-  std::memcpy(target + done, &pad, bytes - done);
-}
+// About a last-level cache. A smaller batch is better left in it, for the model to read.
+constexpr int64_t kStreamingBytes = 32 << 20;
 
 // For a source whose last axis is strided: a size known at compile time spares a call per element.
 template <int kSize>
@@ -33,8 +24,9 @@ void pick(const uint8_t* source, int64_t stride, int64_t count, uint8_t* target)
 }
 
 // Writes the `bytes` of the target that `axis` spans.
-inline void write_axis(const Block& block, const Axis* axes, int axis, const uint8_t* source,
-                       uint8_t* target, int64_t bytes) {
+template <class Stores>
+void write_axis(const Block& block, const Axis* axes, int axis, const uint8_t* source,
+                uint8_t* target, int64_t bytes) {
   const Axis& at = axes[axis];
   const int64_t step = axis == 0 ? 1 : bytes / at.padded;
   const int64_t real = at.count * step;
@@ -46,32 +38,37 @@ inline void write_axis(const Block& block, const Axis* axes, int axis, const uin
   } else if (axis > 0) {
     for (int64_t i = 0; i < at.count; ++i) {
       const uint8_t* entry = source ? source + i * at.stride : nullptr;
-      write_axis(block, axes, axis - 1, entry, data + i * step, step);
+      write_axis<Stores>(block, axes, axis - 1, entry, data + i * step, step);
     }
   } else if (source) {
-    std::memcpy(data, source, real);
+    Stores::copy(data, source, real);
   } else {
     std::memset(data, 1, real);
   }
-  fill(block.left ? target : target + real, bytes - real, block.pad);
+  Stores::fill(block.left ? target : target + real, bytes - real, block.pad);
 }
 
-inline void write_block(const Table& table, const Block& block) {
-  write_axis(block, &table.axes[block.first_axis], block.rank - 1, block.source, block.target,
-             block.bytes);
+// Writes the blocks whose numbers `next` yields, until it yields one beyond the table.
+template <class Stores, class Next>
+void write_blocks(const Table& table, Next next) {
+  for (size_t i = next(); i < table.blocks.size(); i = next()) {
+    const Block& block = table.blocks[i];
+    write_axis<Stores>(block, &table.axes[block.first_axis], block.rank - 1, block.source,
+                       block.target, block.bytes);
+  }
+  Stores::finish();
 }
 
 inline void write_table(const Table& table, int64_t threads) {
+  const auto write = [&](auto next) {
+    if (table.bytes < kStreamingBytes) return write_blocks<CachedStores>(table, next);
+    write_blocks<StreamingStores>(table, next);
+  };
   const auto blocks = static_cast<int64_t>(table.blocks.size());
   threads = std::min({threads, kMostThreads, table.bytes / kBytesPerThread, blocks});
-  if (threads <= 1) {
-    for (const Block& block : table.blocks) write_block(table, block);
-    return;
-  }
-  std::atomic<int64_t> next{0};
-  const auto work = [&] {
-    for (int64_t i = next++; i < blocks; i = next++) write_block(table, table.blocks[i]);
-  };
+  if (threads <= 1) return write([taken = size_t{0}]() mutable { return taken++; });
+  std::atomic<size_t> taken{0};
+  const auto work = [&] { write([&] { return taken++; }); };
   std::vector<std::thread> helpers;
   helpers.reserve(threads);
   try {

@@ -115,7 +115,7 @@ def run() -> Iterator[Figure]:
     )
     yield dataclasses.replace(copying, target=None)
     turns = itertools.cycle([audio_requests() for _ in range(10)])
-    kept: deque[tb.Batch] = deque(maxlen=10)
+    kept = deque((tb.collate(next(turns)) for _ in range(10)), maxlen=10)
     yield growth(
         f"{work}, neither in cache",
         lambda: kept.append(tb.collate(next(turns))),

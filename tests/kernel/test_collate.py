@@ -175,6 +175,24 @@ def test_a_large_copy_on_several_threads_is_right():
     _kernel.set_threads(torch.get_num_threads())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "pad", "side", "threads"),
+    [("u1", 7, "left", 1), ("i2", 258, "right", 4), ("f4", 0, "right", 1), ("f8", 0.1, "left", 4)],
+)
+def test_a_batch_too_large_for_the_cache_is_right_at_every_alignment(dtype, pad, side, threads):
+    _kernel.set_threads(threads)
+    size = np.dtype(dtype).itemsize
+    longest = 2**19 // size + 1  # odd, so that the rows start at every place in a cache line
+    noise = np.random.default_rng(0).integers(0, 64, longest * size + 80, np.uint8)
+    lengths = [0, 1, longest - 1, longest, *range(4090 // size, longest, longest // 70)]
+    requests = [{"x": noise[at : at + n * size].view(dtype)[None]} for at, n in enumerate(lengths)]
+    inputs = {"x": tb.Input(dims=(-1,), pad=pad, side=side, mask="m")}
+    batch = tb.collate(requests, inputs)
+    _kernel.set_threads(torch.get_num_threads())
+    assert batch["x"].nbytes > 32 << 20
+    reference.assert_same(batch, reference.collate(requests, inputs))
+
+
 def test_a_large_copy_releases_the_gil():
     layout = reference.layout_of({"x": tb.Input(dims=(-1,), dtype="UINT8")})
     requests = [{"x": np.ones((1, 2**22), np.uint8)[:, ::2]}]
