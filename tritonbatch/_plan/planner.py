@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple, Protocol
 
 from .. import _kernel
-from .._spec.options import Options
+from .._spec.options import Options, round_up
 from .cost import Cost, CostModel
 
 # For each input: elements per position, number of variable axes, bytes per position, packed.
@@ -39,7 +39,7 @@ class Planner:
         self.costs = CostModel()
         self.options = options
         allowed = options.allowed_rows
-        filled = next((size for size in allowed if size >= max_batch_size), max_batch_size)
+        filled = round_up(max_batch_size, allowed)
         self.max_rows = (options.max_rows or filled) if max_batch_size else 1
         if allowed:
             self.max_rows = min(self.max_rows, allowed[-1])

@@ -21,16 +21,14 @@ def run_inline(runner: Runner, jobs: list[Job], link: Link) -> None:
     calls = _arrange(runner, pieces)
     runner.stats.stage_seconds["plan"] += time.perf_counter() - started
     sent: set[Job] = set()
-    mixed = len(calls) > 1 and calls[0][0].job.level != calls[-1][0].job.level
     for index, call in enumerate(calls):
-        later = calls[index + 1 :]
+        then = calls[index + 1] if index + 1 < len(calls) else None
         if link.is_cancelled:
             runner.drop_cancelled(call, link.is_cancelled)
-        runner.run(call, later[0] if later else None, borrow=link.copies and not later)
-        if later and link.send and config.levels > 1 and (index == 0 or mixed):
-            done = [job for job in jobs if job.done and job not in sent]
-            if done and _worth_sending(runner, done, later, first=index == 0):
-                for job in done:
+        runner.run(call, then, borrow=link.copies and not then)
+        if then and link.send and config.levels > 1:
+            for job in _early_answers(runner, jobs, calls, index):
+                if job not in sent:
                     sent.add(job)
                     link.send(job)
 
@@ -95,10 +93,15 @@ def _top_up(runner: Runner, call: list[Piece], waiting: list[Piece]) -> list[Pie
     return [piece for piece in waiting if piece not in taken]
 
 
-def _worth_sending(runner: Runner, done: list[Job], later: list[list[Piece]], first: bool) -> bool:
-    if min(job.level for job in done) < later[0][0].job.level:
-        return True
+def _early_answers(
+    runner: Runner, jobs: list[Job], calls: list[list[Piece]], index: int
+) -> list[Job]:
+    """The finished jobs, if they should not wait for the calls after `index`."""
+    level_ends = calls[index][0].job.level < calls[index + 1][0].job.level
+    done = [job for job in jobs if job.done] if level_ends or index == 0 else []
+    if level_ends or not done:
+        return done
     # The first call holds the head of the list, which may have a native priority. Answering it
     # early may cost its equals 2% of their time.
-    remaining = sum(runner.seconds(call) or math.inf for call in later) if first else 0
-    return remaining >= 50 * _SEND_SECONDS * len(done)
+    remaining = sum(runner.seconds(call) or math.inf for call in calls[1:])
+    return done if remaining >= 50 * _SEND_SECONDS * len(done) else []

@@ -124,6 +124,11 @@ class Options:
             object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
 
 
+def round_up(size: int, allowed: Sequence[int]) -> int:
+    """The smallest of the allowed sizes that holds `size`, or `size` itself if there is none."""
+    return next((each for each in allowed if each >= size), size)
+
+
 def with_parameters(options: Options, parameters: Mapping[str, str]) -> Options:
     """`options`, overridden by a config's parameters. Other keys are the model's own."""
     changes = {}

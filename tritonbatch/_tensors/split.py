@@ -14,6 +14,7 @@ from .._spec.config import matches, reshaped
 from .._spec.declarations import Input, Output
 from .._spec.dtypes import DType, dtype_of
 from .._spec.fields import InputField, OutputField, variable_axes
+from .._spec.options import round_up
 from . import torch_ops
 from .arrays import Array, as_array, cast, to_torch
 from .batch import Batch
@@ -128,7 +129,7 @@ def _cut_like(field: OutputField, array: Array, batch: Batch) -> tuple[Array, _C
     array = conform(field, array, int(sent[:, 0].sum()))
     shapes = _whole_shapes(sent[:, 0], array.shape[1:])
     for mine, theirs in pairs:
-        padded = torch_ops.padded_size(int(sent[:, theirs].max()), source.allowed)
+        padded = round_up(int(sent[:, theirs].max()), source.allowed)
         if mine >= array.ndim or array.shape[mine] != padded:
             raise TypeError(
                 f"has shape {list(array.shape)}, expected {padded} on axis {mine} like input "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._spec.fields import InputField
+from .._spec.options import round_up
 from .arrays import from_storage
 
 
@@ -14,17 +15,13 @@ def _window(sizes: Sequence[int], padded: Sequence[int], left: bool) -> list[sli
     return [slice(whole - size, whole) if left else slice(size) for size, whole in pairs]
 
 
-def padded_size(longest: int, allowed: Sequence[int]) -> int:
-    return next((size for size in allowed if size >= longest), longest)
-
-
 def pad(parts: Sequence[torch.Tensor], field: InputField, device: torch.device) -> torch.Tensor:
     """What the kernel makes of one input's tensors, without the mask and the lengths."""
     if field.declared.packed:
         return torch.cat([part.flatten(0, 1).to(device) for part in parts])
     dims = list(field.dims)
     for axis in field.axes:
-        dims[axis - 1] = padded_size(max(part.shape[axis] for part in parts), field.allowed)
+        dims[axis - 1] = round_up(max(part.shape[axis] for part in parts), field.allowed)
     rows = [len(part) for part in parts]
     value = torch.as_tensor(from_storage(field.pad, field.dtype))
     result = torch.empty((sum(rows), *dims), dtype=value.dtype, device=device).fill_(value[0])

@@ -66,14 +66,21 @@ class Batcher:
         preprocess: Callable[[Batch], Mapping[str, Any]] | None = None,
         postprocess: Callable[[Any, Batch], Any] | None = None,
     ) -> None:
-        # `tb.script` brings a whole set of hooks, which includes per-request functions.
-        hooks: Any = predict
-        if not isinstance(hooks, Hooks):
-            if not callable(predict):
-                raise ConfigError(f"predict is {predict!r}, expected a function of one batch")
-            hooks = Hooks(
-                predict=predict, check=check, preprocess=preprocess, postprocess=postprocess
-            )
+        if not callable(predict):
+            raise ConfigError(f"predict is {predict!r}, expected a function of one batch")
+        hooks = Hooks(predict=predict, check=check, preprocess=preprocess, postprocess=postprocess)
+        self._start(args, hooks, inputs, outputs, options, device)
+
+    def _start(
+        self,
+        args: Mapping[str, str],
+        hooks: Hooks,
+        inputs: Mapping[str, Input] | None,
+        outputs: Mapping[str, Output] | None,
+        options: Options | None,
+        device: str | torch.device | None,
+    ) -> None:
+        """The whole of construction. `tb.Model` enters here, as a script has further hooks."""
         config = ModelConfig.read(json.loads(args["model_config"]))
         if not config.inputs or not config.outputs:
             raise ConfigError(

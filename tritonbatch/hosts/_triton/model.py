@@ -84,10 +84,9 @@ class Model:
         self.device = instance_device(args)
         self.directory = Path(args.get("model_repository", ""), args.get("model_version", ""))
         self.load()
-        hooks: Any = self._hooks()
-        self._batcher = Batcher(
-            args, hooks, self.inputs, self.outputs, self.options, device=self.device
-        )
+        batcher = Batcher.__new__(Batcher)
+        batcher._start(args, self._hooks(), self.inputs, self.outputs, self.options, self.device)
+        self._batcher = batcher
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         return self._batcher.execute(requests)
