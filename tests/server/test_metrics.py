@@ -25,12 +25,7 @@ def test_totals_reach_the_prometheus_endpoint(served):
         own = r'(?:kind|stage|level|code)="(\w+)"'
         return {" ".join([name, *re.findall(own, labels)]): float(n) for name, labels, n in lines}
 
-    until(lambda: totals().get("refusals INTERNAL"))
-    found = totals()
-    timed = {name for name, value in found.items() if "seconds" in name and value > 0}
-    stages = ("read", "check", "plan", "collate", "predict", "split", "respond")
-    assert timed == {"wait_seconds 1", "wait_seconds 2", *(f"stage_seconds {s}" for s in stages)}
-    assert {name: value for name, value in found.items() if name not in timed} == {
+    counted = {
         "batches": 2,
         "calls": 2,
         "rows": 4,
@@ -42,3 +37,12 @@ def test_totals_reach_the_prometheus_endpoint(served):
         "refusals INVALID_ARG": 1,
         "refusals INTERNAL": 1,
     }
+    until(lambda: counted.items() <= totals().items())  # a flush sends them one by one
+    timed = {name: value for name, value in totals().items() if name not in counted}
+    stages = ("read", "check", "plan", "collate", "predict", "split", "respond")
+    assert timed.keys() == {
+        "wait_seconds 1",
+        "wait_seconds 2",
+        *(f"stage_seconds {stage}" for stage in stages),
+    }
+    assert min(timed.values()) > 0
