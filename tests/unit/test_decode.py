@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import tritonbatch as tb
@@ -170,15 +170,29 @@ def test_every_pixel_format_has_the_right_tones():
 
 def test_a_colour_profile_is_applied():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    # The same profile with the red and green primaries exchanged, under another name.
+    # The same profile with the red and green primaries exchanged. Its name still says sRGB.
     swapped = srgb.replace(b"rXYZ", b"tmp_").replace(b"gXYZ", b"rXYZ").replace(b"tmp_", b"gXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sGRB".encode("utf-16-be"))
     red = Image.new("RGB", (8, 8), (200, 0, 0))
     for profile, colour in ((swapped, (0, 200, 0)), (srgb, (200, 0, 0)), (b"junk", (200, 0, 0))):
         close(
             one(tb.decode.image(), saved(red, "JPEG", icc_profile=profile)),
             Image.new("RGB", (8, 8), colour),
         )
+
+
+@pytest.mark.parametrize(("gamma", "shade"), [(100_000, 128), (45_455, 55), (0, 55)])
+def test_a_png_s_gamma_is_applied(gamma, shade):
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(b"gAMA", struct.pack(">I", gamma))
+    file = saved(Image.new("L", (2, 2), 55), "PNG", pnginfo=chunks)
+    close(one(tb.decode.image(), file), Image.new("RGB", (2, 2), (shade,) * 3), 0)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_that_ends_early_is_not_filled_in(mode):
+    whole = saved(picture(400, 300).convert(mode), "JPEG")
+    with pytest.raises(tb.RequestError, match="damaged"):
+        one(tb.decode.image(), whole[: len(whole) // 2] + b"\xff\xd9")
 
 
 @pytest.mark.parametrize("resample", ["bilinear", "bicubic"])
@@ -205,6 +219,9 @@ def test_damaged_and_oversized_images_are_refused(tmp_path, backend):
     path = tmp_path / "real.png"
     picture().save(path)
     cases = [(saved(picture(), kind)[:-60], "damaged") for kind in ("JPEG", "PNG", "WEBP")]
+    comment = PngImagePlugin.PngInfo()
+    comment.add_text("note", "a" * (2**20 + 9), zip=True)
+    cases.append((saved(picture(), "PNG", pnginfo=comment), "comment or profile.*1 MiB"))
     cases += [(png_claiming(9000, 9000), "9000x9000"), (png_claiming(10**6, 10**6), "at most")]
     cases += [
         (item, "expected a JPEG")

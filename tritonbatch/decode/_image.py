@@ -11,15 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from .._errors import ConfigError, RequestError
 from .._spec.declarations import Decoded
 from .._spec.dtypes import is_count
 from ._base import Decoder, check_limits, require
+from ._colour import Pixels, in_srgb
 from ._text import base64_reader
-
-Pixels = NDArray[np.uint8]  # [H, W, channels]
 
 _MOST_SCANS = 1000  # of a progressive JPEG: each costs a pass over the whole image
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
@@ -69,20 +67,6 @@ def _resized(pixels: Pixels, size: tuple[int, int], resample: str) -> Pixels:
     result = torch.nn.functional.interpolate(source, size, mode=resample, antialias=True)
     resized: Pixels = result[0].permute(1, 2, 0).numpy()
     return resized
-
-
-@functools.lru_cache(maxsize=8)
-def _to_srgb(profile: bytes, mode: str) -> Any:
-    """The conversion that an embedded colour profile calls for, or None."""
-    from PIL import ImageCms
-
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if (source.profile.profile_description or "").startswith("sRGB"):
-            return None
-        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ValueError, ImageCms.PyCMSError):
-        return None  # as viewers do, ignore a profile that is damaged or made for another mode
 
 
 class _Image(Decoder):
@@ -143,7 +127,11 @@ class _Image(Decoder):
             raise RequestError(
                 f"got a huge image, expected at most {self._max_pixels} pixels"
             ) from None
-        except Exception:  # Pillow raises many kinds for damaged data
+        except Exception as error:  # Pillow raises many kinds for damaged data
+            if "MAX_TEXT_CHUNK" in str(error) or "Decompressed Data Too Large" in str(error):
+                raise RequestError(
+                    "got a PNG with a large compressed comment or profile, expected at most 1 MiB"
+                ) from None
             raise RequestError(
                 f"got a damaged or truncated {kind} image, expected a whole one"
             ) from None
@@ -164,7 +152,7 @@ class _Image(Decoder):
         pixels, mode = self._pixels(opened, data, size)
         if size:
             pixels = _resized(pixels, size, self._resample)
-        pixels = self._in_srgb(pixels, mode, opened.info.get("icc_profile"))
+        pixels = in_srgb(pixels, mode, opened.info)
         pixels = np.flip(pixels.swapaxes(0, 1) if swap else pixels, flips)
         original = (width, height) if swap else (height, width)
         return Decoded(np.ascontiguousarray(pixels.transpose(2, 0, 1)), {"size": original})
@@ -176,10 +164,14 @@ class _Image(Decoder):
         if size:
             # A JPEG is then decoded at 1/2, 1/4 or 1/8 scale, which have vectorised code.
             opened.draft(None, size[::-1])
-        if self._turbo and opened.format in ("JPEG", "MPO") and opened.mode == "RGB":
+        if self._turbo and opened.format in ("JPEG", "MPO"):
             try:
-                width, height = opened.size
-                return self._turbo.decode_jpeg(data, min_height=height, min_width=width), "RGB"
+                if opened.mode == "RGB":
+                    width, height = opened.size
+                    return self._turbo.decode_jpeg(data, min_height=height, min_width=width), "RGB"
+                # Only to find damage, which Pillow would paint over in grey.
+                space = "GRAY" if opened.mode == "L" else "CMYK"
+                self._turbo.decode_jpeg(data, space, min_height=1, min_width=1)
             except ValueError as error:
                 # It also objects to harmless flaws, such as stray bytes, which Pillow passes over.
                 if any(sign in str(error).lower() for sign in _DAMAGE):
@@ -194,13 +186,6 @@ class _Image(Decoder):
             white = self._pillow.new("RGBA", image.size, "white")
             image = self._pillow.alpha_composite(white, image.convert("RGBA"))
         return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))), mode
-
-    def _in_srgb(self, pixels: Pixels, mode: str, profile: bytes | None) -> Pixels:
-        transform = _to_srgb(profile, mode) if profile and len(profile) < 4 << 20 else None
-        if mode == "RGB" and transform is None:
-            return pixels
-        image = self._pillow.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
-        return np.array(transform.apply(image) if transform else image.convert("RGB"))
 
 
 def image(
