@@ -365,3 +365,26 @@ def test_undecodable_input_leaves_no_request_to_the_garbage_collector(local):
         assert jobs() == before
     finally:
         gc.enable()
+
+
+def test_what_input_fn_makes_is_padded_only_if_declared(tmp_path):
+    functions = """
+        def input_fn(body, content_type): return torch.tensor(json.loads(body))
+        def predict_fn(data, model):
+            note({"x": data})
+            return [str(row) for row in data.tolist()]
+        """
+    bodies = [{"body": "[[1]]"}, {"body": "[[2, 3]]"}, {"body": "[[4]]"}]
+    with LocalModel(write_model(tmp_path / "a", *script_files(functions))) as model:
+        assert [r["answer"].item() for r in model.execute(bodies)] == [b"[1]", b"[2, 3]", b"[4]"]
+        assert calls_in(tmp_path / "a") == [{"x": [2, 1]}, {"x": [1, 2]}]
+        failed(model.execute([{"body": ["[[1]]"] * 2}])[0], "INVALID_ARG", "'body' has 2 rows")
+    functions += "inputs = {'input': tb.Input()}"
+    with LocalModel(write_model(tmp_path / "b", *script_files(functions))) as model:
+        assert model.execute(bodies)[0]["answer"].item() == b"[1, 0]"
+
+
+def test_a_check_that_returns_false_does_not_let_the_request_pass(local):
+    body = "def check(self, request): return False\ndef predict(self, b): return {'y': b['x']}"
+    (result,) = local("x FP32 [1]", "y FP32 [1]", body).execute([{"x": [1]}])
+    failed(result, "INTERNAL", "check returned a bool", "tb.RequestError")

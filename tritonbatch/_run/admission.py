@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._errors import RequestError
+from .._errors import OutputError, RequestError
 from .._spec.config import LEVEL_PARAMETER
 from .._spec.fields import InputField
 from .._spec.signature import Signature
@@ -75,7 +75,12 @@ class Admission:
             sent = job.inputs
             if not self._signature.batched:
                 sent = {name: value[0, ...] for name, value in sent.items()}
-            self._hooks.check(with_parameters(sent, job.parameters))
+            verdict = self._hooks.check(with_parameters(sent, job.parameters))
+            if verdict is not None:  # False or a message must not pass for consent
+                raise OutputError(
+                    f"check returned a {type(verdict).__name__}, expected None. "
+                    "To refuse a request, raise tb.RequestError"
+                )
 
     def _complete(self, job: Job) -> None:
         if job.error:

@@ -110,8 +110,12 @@ class _Reader:
 
     def __call__(self, request: Batch) -> Mapping[str, Any]:
         data = _sole(request)
-        if isinstance(data, np.ndarray) and data.dtype == object and data.size == 1:
-            data = data.item()
+        if isinstance(data, np.ndarray) and data.dtype == object:
+            if data.ndim == 2 and data.shape[1] == 1 < len(data):
+                raise RequestError(
+                    f"input '{next(iter(request))}' has {len(data)} rows, expected one body"
+                )
+            data = data.item() if data.size == 1 else data
         try:
             made = self._input_fn(data, request.parameters.get(CONTENT_TYPE, DEFAULT_CONTENT_TYPE))
         except ValueError as error:

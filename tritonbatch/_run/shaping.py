@@ -34,6 +34,9 @@ class RowShaper:
         made = hooks.read or hooks.preprocess
         self._configured = {} if made else signature.config.inputs
         self.clients_own = not (made or signature.config.inputs)
+        # A per-request function knows nothing of padding, and with no config for the outputs
+        # nothing says how to cut them. Either way, padding an undeclared input would be a guess.
+        self._pads_undeclared = not hooks.read and signature.results is not None
         self._fault = RequestError if self.clients_own else OutputError
         self._layout = functools.lru_cache(maxsize=256)(self._new_layout)
 
@@ -77,8 +80,8 @@ class RowShaper:
                 return (*(() if tensor.dims == (1,) else tensor.dims), *decoded)
         elif decoded and len(decoded) == len(shape):
             return tuple(decoded)
-        if not shape or (declared is _UNDECLARED and signature.results is None):
-            return shape  # with no config for the outputs either, padding would be a guess
+        if not shape or (declared is _UNDECLARED and not self._pads_undeclared):
+            return shape
         if signature.options.allowed_lengths:
             raise ConfigError(f"with allowed_lengths, input '{name}' needs tb.Input(dims=...)")
         return (-1, *shape[1:])
