@@ -6,6 +6,7 @@ import tritonclient.grpc as grpc
 from harness import ROOT, calls_in, code_blocks, failed, ramp, same
 
 from perf.servers import pytriton
+from tritonbatch._cli.main import main
 from tritonbatch.client import Client, InferenceError
 
 SCRIPT = """
@@ -93,6 +94,13 @@ def test_the_client_s_priority_orders_the_calls(execute):
     assert not any(isinstance(result, InferenceError) for result in results)
     assert calls == [[1, 1], [40, 9000]]
     assert "1 to 3" in str(execute([[1]], levels=[4])[0][0])
+
+
+def test_bench_does_not_count_refusals_as_answers(server, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    (tmp_path / "s.json").write_text("[[1], [1000, 2], [1, 2, 3]]")
+    assert main(["bench", "m", "--url", server[1]["grpc"], f"--samples={tmp_path}/s.json"]) == 1
+    assert "holds 1000" in capsys.readouterr().err
 
 
 def test_other_models_keep_their_config(server):

@@ -1,6 +1,7 @@
 import codecs
 import json
 import re
+import shutil
 
 import pytest
 import tritonclient.grpc as grpc
@@ -46,6 +47,9 @@ MISTAKES = [
         "preserve_ordering",
         True,
     ),
+    (BLOCK, f"{BLOCK} version_policy {{ specific {{ versions: [3] }} }}", 6, "no version 3", True),
+    ("KIND_CPU", "KIND_CPU gpus: [0]", 7, "Remove: gpus", True),
+    ("dims: [1]", 'dims: [1] label_filename: "labels.txt"', 5, "no labels.txt", True),
     (BLOCK, "dynamic_batching { default_priority_level: 2 }", 6, "priority_levels: 2", False),
     (" allow_ragged_batch: true", "", 4, "allow_ragged_batch: true", False),
     (BLOCK, "", 3, BLOCK, False),
@@ -113,6 +117,11 @@ def test_an_ensemble_step_that_loses_priority(command, tmp_path):
         ("mask='m'", "x[:, -1]", 'wrong side. With side="left"'),
         ("mask='m'", "x.mean(1)", "ignored mask"),
         ("", "x.mean(1)", "no mask"),
+        ("mask='m'", "embed().mean(1)", "ignored mask"),
+        ("pad=-1, mask='m'", "embed()[:, 0]", "With pad=0"),
+        ("pad=-1", "embed().mean(1)", "fails on padded rows"),
+        ("side='left', mask='m'", "x[:, -1] + x.shape[1]", "position_ids"),
+        ("", "[x.sum(1).item()]", "expects a single row"),
         ("", "x[:, 0] + torch.rand(1)", "vary by themselves"),
         ("", "x[:, 0] - x[:, 0].mean()", "rows affect each other"),
         ("mask='m'", "(x * batch['m']).sum(1) / batch['m'].sum(1)", None),
@@ -123,6 +132,7 @@ def test_a_wrong_answer_is_caught_and_its_cause_named(command, tmp_path, declare
     inputs = {{"x": tb.Input({declared})}}
     def predict(self, batch):
         x = batch["x"].float()
+        embed = lambda: torch.embedding(torch.arange(2000.0)[:, None], batch["x"])[..., 0]
         return {{"y": {value}}}
     """
     write_model(tmp_path / "m", *model_files("x INT64 [-1]", "y FP32 [1]", body))
@@ -222,3 +232,98 @@ def test_a_check_cannot_pass_because_nothing_shared_a_call(command, tmp_path):
     rigid = "x FP32 [-1] allow_ragged_batch: false"
     write_model(tmp_path / "b", *model_files(rigid, "y FP32 [1]", predict % "cumsum(0).sum(1)"))
     assert "rows affect each other" in command("check", "b")[1]
+
+
+def check(command, tmp_path, inputs, outputs, body, *flags, **more):
+    shutil.rmtree(tmp_path / "m", ignore_errors=True)
+    write_model(tmp_path / "m", *model_files(inputs, outputs, body, **more))
+    return command("check", "m", *flags)
+
+
+@pytest.mark.parametrize(
+    ("second", "status"),
+    [("-1e9", 1), ("-1e4 + mean", 1), ("-torch.inf", 1), ("20", 1), ("1e3", 0)],
+)
+def test_a_masked_logit_excuses_no_error_in_the_others(command, tmp_path, second, status):
+    body = f"""
+    def predict(self, batch):
+        mean = batch["x"].mean(1)
+        return {{"y": torch.stack([1 + mean / 10, 0 * mean + {second}], 1)}}
+    """
+    assert check(command, tmp_path, "x FP32 [-1]", "y FP32 [2]", body)[0] == status
+
+
+def test_floats_in_json_text_get_the_tolerance(command, tmp_path):
+    body = "def predict(self, b): return {'y': [json.dumps({'k': %s})] * len(b['x'])}"
+    for value, flags, status in (
+        ("[1, 0.5 + 1e-7 * len(b['x'])]", [], 0),
+        ("[1, 0.5 + 1e-3 * len(b['x'])]", [], 1),
+        ("[1, 0.5 + 1e-3 * len(b['x'])]", ["--tolerance=0.1"], 0),
+        ("[10**7 + len(b['x']), 0.5]", [], 1),
+    ):
+        found, text = check(command, tmp_path, "x FP32 [1]", "y BYTES [1]", body % value, *flags)
+        assert (found, '{"k": [1' in text) == (status, bool(status)), text
+    assert command("check", "m", "--tolerance=-1")[0] == 2
+
+
+def test_samples_that_get_no_answer_do_not_count_as_passed(command, tmp_path):
+    body = """
+    inputs = {"x": tb.Input(bounds=(0, 9))}
+    def predict(self, batch):
+        assert batch["x"].shape[1] < 4
+        return {"y": batch["x"].sum(1), "z": batch["x"].sum(1) * torch.nan}
+    """
+    (tmp_path / "s.json").write_text("[[1], [1, 2], [77]]")
+    status, text = check(
+        command, tmp_path, "x INT64 [-1]", "y FP32 [1]; z FP32 [1]", body, "--samples=s.json"
+    )
+    assert (status, "on 2 samples" in text, "warning: sample 2 is refused" in text) == (0, 1, 1)
+    assert "warning: output 'z' has no finite value" in text
+    (tmp_path / "s.json").write_text("[[1], [1, 2], [1, 2, 3, 4]]")
+    status, text = command("check", "m", "--samples=s.json")
+    assert (status, "sample 2 fails even alone" in text) == (1, True)
+    assert command("check", "m", "--lengths=uniform:1,3")[0] == 0  # within the bounds
+
+
+def test_generated_input_covers_optional_inputs_and_unequal_axes(command, tmp_path):
+    body = """
+    inputs = {"x": tb.Input(mask="m"), "w": tb.Input(default=0)}
+    def predict(self, batch): return {"y": batch["x"].sum(1) + batch["w"].mean(1)}
+    """
+    status, text = check(
+        command, tmp_path, "x FP32 [-1]; w FP32 [-1] optional: true", "y FP32 [1]", body
+    )
+    assert (status, "with the optional inputs" in text, "input 'w'" in text) == (1, True, True)
+    body = """
+    inputs = {"a": tb.Input(mask="m")}
+    def predict(self, batch):
+        width = min(batch["a"].shape[1], batch["b"].shape[1])
+        return {"y": (batch["b"][:, :width].exp() * batch["m"][:, :width]).sum(1)}
+    """
+    status, text = check(command, tmp_path, "a FP32 [-1]; b FP32 [-1]", "y FP32 [1]", body)
+    assert (status, "another size on each variable axis" in text) == (1, True), text
+
+
+def test_rows_that_a_hook_makes_are_checked_too(command, tmp_path):
+    body = """
+    def preprocess(self, rows): return {"ids": [list(text) for text in rows["x"]]}
+    def predict(self, batch): return {"y": batch["ids"].float().mean(1)}
+    """
+    status, text = check(command, tmp_path, "x BYTES [1]", "y FP32 [1]", body)
+    assert (status, "no mask" in text, "allow_ragged_batch" in text) == (1, True, False)
+    (tmp_path / "s.txt").write_text("ab\ncd")
+    assert "padding is untested" in command("check", "m", "--samples=s.txt")[1]
+
+
+def test_the_versions_that_triton_would_serve_are_checked(command, tmp_path):
+    body = "def predict(self, batch): return {'y': batch['x'].%s(1)}"
+    config, wrong = model_files("x FP32 [-1]", "y FP32 [1]", body % "mean")
+    folder = write_model(tmp_path / "m", config, wrong)
+    (folder / "2").mkdir()
+    (folder / "2" / "model.py").write_text(wrong.replace(".mean(", ".sum("))
+    for policy, versions in (("", "2"), ("specific { versions: 1 }", "1"), ("all { }", "12")):
+        (folder / "config.pbtxt").write_text(config + (policy and f"version_policy {{ {policy} }}"))
+        status, text = command("check", "m")
+        assert (status, re.findall(r"version (.) loads", text)) == ("1" in versions, [*versions])
+    (folder / "2" / "model.py").write_text("raise SystemExit(0)")
+    assert "2/model.py:1: SystemExit" in command("check", "m")[1]

@@ -6,10 +6,11 @@ sample on each line, or a folder with a sample in each file.
 """
 
 import argparse
+import contextlib
 import logging
+import math
 import re
 import traceback
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,13 @@ from .._tools.server import ToolError, logged_error
 
 if TYPE_CHECKING:
     from .._spec.config import ModelConfig
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"got '{text}', expected a number from 0 up, as in 1e-3")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source("--lengths", help="sizes of generated input, as in uniform:8000,16000; see `bench`")
     add(
         "--tolerance",
-        type=float,
+        type=_share,
         metavar="SHARE",
         help="of an output's largest value (default: 1e-4)",
     )
@@ -75,11 +83,14 @@ class _Check:
             self.say("warning", "the model was not run, because its backend is not python")
             return
         config = ModelConfig.read(file.config)
-        samples = self._samples(config, given)
-        self._answers(directory, samples)
+        samples, lengths = self._input(config) if given else (None, None)
+        for version in pbtxt.served_versions(directory, file.config):
+            self._answers(directory, version, samples, lengths)
         groups = file.config.get("instance_group") or [{}]
         instances = sum(group.get("count", 1) for group in groups)
-        for verdict, text in environment.report(config, instances, _longest(samples)):
+        for verdict, text in environment.report(
+            config, instances, max(lengths or [_longest(samples)])
+        ):
             self.say(verdict, text)
         if (
             any(group.get("kind") == "KIND_GPU" for group in groups)
@@ -89,40 +100,39 @@ class _Check:
                 "warning", "the config asks for a GPU. To check it on one, add --device cuda:0"
             )
 
-    def _samples(self, config: "ModelConfig", given: bool) -> list[Any] | None:
-        from .._tools.samples import draw_lengths, generate, read_samples
+    def _input(self, config: "ModelConfig") -> tuple[list[Any] | None, list[int] | None]:
+        """The user's samples, or the user's lengths for generated ones."""
+        from .._tools.samples import draw_lengths, read_samples
 
-        if given and self.options.lengths:
-            return generate(config, draw_lengths(self.options.lengths, 6))
-        path = self.options.samples
-        samples = read_samples(path, config) if given and path else None
+        path, lengths = self.options.samples, self.options.lengths
+        samples = read_samples(path, config) if path else None
         if samples is not None and len(samples) < 2:
             raise ToolError(f"{path} holds one sample, expected two or more of different lengths")
-        return samples
+        return samples, draw_lengths(lengths, 6) if lengths else None
 
-    def _answers(self, directory: Path, samples: list[Any] | None) -> None:
-        from ..testing import LocalModel, assert_batched_equals_alone
+    def _answers(
+        self, directory: Path, version: int, samples: list[Any] | None, lengths: list[int] | None
+    ) -> None:
+        from ..testing import LocalModel
+        from ..testing._compare import Comparison
 
         log = _Log(self.options.verbose)
         logger = logging.getLogger("tritonbatch.testing")
         logger.setLevel(logging.INFO)
         logger.addHandler(log)
         try:
-            with LocalModel(directory, device=self.options.device) as model:
-                self.say("ok", "; ".join(["the model loads", *log.notes]))
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
-                    assert_batched_equals_alone(model, samples, tolerance=self.options.tolerance)
-        except Exception as error:
+            with LocalModel(directory, device=self.options.device, version=version) as model:
+                self.say("ok", "; ".join([f"version {version} loads", *log.notes]))
+                compare = Comparison(model, self.options.tolerance)
+                given = compare.on_samples(samples) if samples else compare.on_generated(lengths)
+        except (Exception, SystemExit) as error:
             if self.options.verbose:
                 traceback.print_exc()
             self.say("error", *_explained(error, directory.resolve(), "\n".join(log.errors)))
         else:
-            given = f"{len(samples)} samples" if samples else "generated input"
             self.say("ok", f"answers in a batch equal answers alone, on {given}")
-            for each in caught:
-                if "padding is untested" in str(each.message):
-                    self.say("warning", str(each.message))
+            for gap in compare.gaps:
+                self.say("warning", logged_error(gap, "\n".join(log.errors))[0])
         finally:
             logger.removeHandler(log)
 
@@ -150,7 +160,7 @@ class _Log(logging.Handler):
             self.notes.append(text.rpartition(": ")[2])
 
 
-def _explained(error: Exception, directory: Path, log: str) -> tuple[str, str]:
+def _explained(error: BaseException, directory: Path, log: str) -> tuple[str, str]:
     """The text, and the place in the user's own code if there is one."""
     text, trace = (
         f"{type(error).__name__}: {error}",

@@ -64,15 +64,24 @@ class Runner:
         self._answers = Answers(signature, hooks, self.isolator)
         self._staged: tuple[list[Piece], Batch] | None = None
 
-    def in_one_call(self, inputs: Mapping[str, Input]) -> "Runner":
-        """A runner for the same model that cuts neither by cost nor by `max_elements`, with some
-        declarations replaced."""
-        old = self.signature
-        parameters = {**old.config.parameters, "plan": "single", "max_elements": str(2**62)}
-        config = dataclasses.replace(old.config, parameters=parameters)
-        inputs = {**old.inputs, **inputs}
+    def in_one_call(self, inputs: Mapping[str, Input], watch: Callable[[Batch], None]) -> "Runner":
+        """A runner for the same model that cuts neither by cost, by `max_elements` nor after a
+        failure, with some declarations replaced. `watch` sees each batch before the model does."""
+        old, hooks = self.signature, self._hooks
+
+        def predict(batch: Batch) -> Any:
+            watch(batch)
+            return hooks.predict(batch)
+
+        uncut = {"plan": "single", "max_elements": str(2**62), "max_retries": "0"}
         return Runner(
-            config, self._hooks, inputs, old.outputs, old.options, self.device.torch, self.log
+            dataclasses.replace(old.config, parameters={**old.config.parameters, **uncut}),
+            dataclasses.replace(hooks, predict=predict),
+            {**old.inputs, **inputs},
+            old.outputs,
+            old.options,
+            self.device.torch,
+            self.log,
         )
 
     def admit(self, jobs: list[Job]) -> list[Piece]:

@@ -8,12 +8,12 @@ from typing import Any
 from .._errors import ConfigError
 from .._spec.config import ModelConfig
 from .._spec.options import OPTION_NAMES, Options, with_parameters
-from .pbtxt import ConfigFile, Finding, read_config
+from .pbtxt import ConfigFile, Finding, read_config, served_versions
 from .server import ToolError
 
 
 def lint(file: ConfigFile) -> list[Finding]:
-    findings = [*file.findings, *_model(file), *_tensors(file)]
+    findings = [*file.findings, *_model(file), *_placement(file), *_tensors(file)]
     if not any(finding.is_error for finding in findings if finding not in file.findings):
         config = ModelConfig.read(file.config)
         findings += [*_batching(file, config), *_priority(file, config), *_parameters(file, config)]
@@ -47,6 +47,21 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
         yield Finding(0, problem, not file.text.strip())
     if config.get("platform") == "python":
         yield Finding(file.line_of("platform"), 'python is no platform. Write: backend: "python"')
+
+
+def _placement(file: ConfigFile) -> Iterator[Finding]:
+    config, folder = file.config, file.path.resolve().parent
+    for version in served_versions(folder, config):
+        if not (folder / str(version)).is_dir():
+            problem = f"there is no version {version}. Put its files in {folder.name}/{version}/"
+            yield Finding(file.line_of("version_policy"), problem)
+    for group in config.get("instance_group", ()):
+        if group.get("gpus") and group.get("kind") in ("KIND_CPU", "KIND_MODEL"):
+            yield Finding(file.line_of("gpus"), "only KIND_GPU takes it. Remove: gpus")
+    for tensor in config.get("output", ()):
+        if (name := tensor.get("label_filename")) and not (folder / name).is_file():
+            problem = f"there is no {name}. Put it beside config.pbtxt"
+            yield Finding(file.line_of("label_filename"), problem)
 
 
 def _tensors(file: ConfigFile) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -126,6 +127,16 @@ def read_config(directory: Path) -> ConfigFile:
     config = json_format.MessageToDict(message, preserving_proto_field_name=True)
     config.setdefault("name", directory.resolve().name)
     return ConfigFile(path, text, _with_numbers(config), findings)
+
+
+def served_versions(directory: Path, config: Mapping[str, Any]) -> list[int]:
+    """The versions that the config's policy has Triton load, oldest first."""
+    policy = config.get("version_policy", {})
+    if "specific" in policy:
+        return sorted(map(int, policy["specific"].get("versions", ())))
+    found = sorted(int(each.name) for each in directory.iterdir() if each.name.isdecimal())
+    count = policy["latest"].get("num_versions", 0) if "latest" in policy else 1
+    return found if "all" in policy else found[max(len(found) - count, 0) :]
 
 
 def _explain(error: text_format.ParseError, text: str) -> Finding:

@@ -1,5 +1,6 @@
 """Requests for `check` and `bench`: generated from a config, or read from the user's file."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -46,25 +47,30 @@ def draw_lengths(spec: str, count: int, seed: int = 0) -> list[int]:
 
 
 def generate(
-    config: ModelConfig, lengths: Sequence[int], inputs: Mapping[str, Input] | None = None
+    config: ModelConfig,
+    lengths: Sequence[int],
+    inputs: Mapping[str, Input] | None = None,
+    optional: bool = False,
+    uneven: bool = False,
 ) -> list[Arrays]:
-    """A one-row request for each length: the size of every variable axis, or a text's words."""
+    """A one-row request for each length: the size of every variable axis, or a text's words.
+
+    With `optional`, optional inputs are sent too. With `uneven`, each further axis takes the next
+    of the lengths.
+    """
     random = np.random.default_rng(0)
     rows = (1,) if config.max_batch_size else ()
-    required = [each for each in config.inputs.values() if not each.optional]
-    return [
-        {
-            tensor.name: _values(
-                tensor,
-                (*rows, *(length if size < 0 else size for size in tensor.wire_dims)),
-                length,
-                (inputs or {}).get(tensor.name, Input()),
-                random,
-            )
-            for tensor in required or config.inputs.values()
-        }
-        for length in lengths
-    ]
+    sent = [each for each in config.inputs.values() if optional or not each.optional]
+    requests = []
+    for index, length in enumerate(lengths):
+        sizes = itertools.cycle([*lengths[index:], *lengths[:index]] if uneven else [length])
+        request = {}
+        for tensor in sent or config.inputs.values():
+            shape = (*rows, *(next(sizes) if size < 0 else size for size in tensor.wire_dims))
+            declared = (inputs or {}).get(tensor.name, Input())
+            request[tensor.name] = _values(tensor, shape, length, declared, random)
+        requests.append(request)
+    return requests
 
 
 def _values(

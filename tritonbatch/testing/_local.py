@@ -15,7 +15,7 @@ import torch
 
 from .._spec.config import LEVEL_PARAMETER, ModelConfig, reshaped
 from .._spec.dtypes import BF16, dtype_of
-from .._tools.pbtxt import read_config
+from .._tools.pbtxt import read_config, served_versions
 from ..client import InferenceError
 from ..client._arrays import Arrays, to_requests, to_result, wire_dtype
 from . import _backend
@@ -45,21 +45,13 @@ class Request:
     cancelled: bool = False
 
 
-def model_file(directory: Path, config: Mapping[str, Any], version: int | None = None) -> Path:
-    """The `model.py` of the given version, or of the latest."""
-    versions = [int(each.name) for each in directory.iterdir() if each.name.isdigit()]
-    chosen = max(versions, default=1) if version is None else version
-    name: str = config.get("default_model_filename") or "model.py"
-    return directory / str(chosen) / name
-
-
 class LocalModel:
     """Loads a model's folder in this process, and runs it on the caller's thread.
 
     Args:
         directory: The folder that holds config.pbtxt.
         device: "cpu" or "cuda:N", whatever the config's instance group says.
-        version: The default is the latest.
+        version: The default is the latest that Triton would serve.
 
     Attributes:
         model: The `TritonPythonModel` instance.
@@ -73,7 +65,9 @@ class LocalModel:
         config = read_config(self._directory).config
         self._config = ModelConfig.read(config)
         self._others: dict[tuple[str, int], LocalModel] = {}
-        path = model_file(self._directory, config, version)
+        if version is None:
+            version = max(served_versions(self._directory, config), default=1)
+        path = self._directory / str(version) / (config.get("default_model_filename") or "model.py")
         sys.modules.setdefault("triton_python_backend_utils", _backend)
         place = torch.device(device)
         with self._running():

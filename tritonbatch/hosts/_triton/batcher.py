@@ -16,6 +16,7 @@ from ..._run.inline import run_inline
 from ..._run.job import Job, Link
 from ..._run.preemptive import Preemptive
 from ..._run.runner import Runner
+from ..._run.stats import Stats
 from ..._spec.config import ModelConfig
 from ..._spec.declarations import Input, Output
 from ..._spec.options import Options
@@ -162,12 +163,14 @@ class Batcher:
             self._runner.stats.refusals[job.error.code] += 1
 
     @contextlib.contextmanager
-    def _in_one_call(self, inputs: Mapping[str, Input]) -> Iterator[None]:
+    def _in_one_call(
+        self, inputs: Mapping[str, Input], watch: Callable[[Batch], None]
+    ) -> Iterator[Stats]:
         """For the test kit: pads all it can into one call, with some declarations replaced."""
         kept = self._runner, self._preemptive
-        self._runner, self._preemptive = self._runner.in_one_call(inputs), None
+        self._runner, self._preemptive = self._runner.in_one_call(inputs, watch), None
         try:
-            yield
+            yield self._runner.stats
         finally:
             self._runner, self._preemptive = kept
 

@@ -1,0 +1,151 @@
+"""Runs samples together in several ways, to find a wrong answer and its likely cause."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._spec.declarations import Input
+from .._spec.dtypes import BYTES
+from .._spec.fields import InputField
+from .._tensors.batch import Batch
+from ..client import InferenceError
+from ..client._arrays import to_requests
+from ..hosts._triton.batcher import Batcher
+from ._difference import difference
+from ._local import LocalModel, Request
+
+Sample = Mapping[str, Any] | Request
+
+_PADS = (0, 1, -1, 2, 3, -100, 255, float("-inf"), float("inf"))
+
+
+class _Problem(NamedTuple):
+    text: str
+    is_error: bool  # rather than a wrong answer
+
+
+def find_batcher(model: LocalModel) -> Batcher | None:
+    return next((each for each in vars(model.model).values() if isinstance(each, Batcher)), None)
+
+
+class Trial:
+    """Some samples, and the answer that each gets alone.
+
+    Attributes:
+        answers: By the sample's number, for those that get one.
+        failures: Likewise, for the others.
+        ragged: The inputs that the model saw and that may be padded, after decoders and hooks.
+        padded: Whether any of them was.
+    """
+
+    def __init__(
+        self, model: LocalModel, samples: Sequence[Sample], tolerance: float | None
+    ) -> None:
+        self._model = model
+        self._batcher = find_batcher(model)
+        self._requests = [each if isinstance(each, Request) else Request(each) for each in samples]
+        self._tolerance = tolerance
+        alone = dict(enumerate(map(self._alone, self._requests)))
+        self.answers = {n: each for n, each in alone.items() if isinstance(each, dict)}
+        self.failures = {n: each for n, each in alone.items() if isinstance(each, InferenceError)}
+        self.ragged: dict[str, InputField] = {}
+        self.padded = False
+
+    def compare(self) -> None:
+        if problem := self._all_together({}) or self._each_with_a_twin():
+            raise AssertionError(f"{problem.text}.\nLikely cause: {self._cause(problem)}.")
+
+    def _alone(self, request: Request) -> dict[str, Any] | InferenceError:
+        return self._model.execute([request])[0]
+
+    def _in_one_call(self, requests: list[Request], changed: Mapping[str, Input]) -> list[Any]:
+        if not self._batcher:
+            return self._model.execute(requests)
+        with self._batcher._in_one_call(changed, self._watch) as stats:
+            results = self._model.execute(requests)
+        self.padded |= stats.padding_elements > 0
+        return results
+
+    def _watch(self, batch: Batch) -> None:
+        for field in batch._layout.fields if self._model._config.max_batch_size else ():
+            if field.axes and field.ragged and not field.declared.packed:
+                self.ragged.setdefault(field.name, field)
+
+    def _judge(self, number: int, found: Any) -> _Problem | None:
+        text = difference(found, self.answers[number], self._tolerance)
+        return _Problem(f"sample {number}: {text}", isinstance(found, Exception)) if text else None
+
+    def _all_together(self, changed: Mapping[str, Input]) -> _Problem | None:
+        # In both orders, so that each sample meets others whatever max_batch_size is.
+        for order in (list(self.answers), list(self.answers)[::-1]):
+            results = self._in_one_call([self._requests[number] for number in order], changed)
+            if problem := next(filter(None, map(self._judge, order, results)), None):
+                return problem
+        return None
+
+    def _each_with_a_twin(self) -> _Problem | None:
+        """Runs each sample beside another request of its own shape, which needs no padding."""
+        for number in self.answers:
+            request = self._requests[number]
+            arrays = to_requests(request.inputs, self._model._config)[0][0]
+            flat = {name: np.resize(each.ravel()[-1:], each.shape) for name, each in arrays.items()}
+            twin = dataclasses.replace(request, inputs=flat)
+            if isinstance(self._alone(twin), InferenceError):
+                twin = request
+            if problem := self._judge(number, self._in_one_call([twin, request], {})[1]):
+                return problem
+        return None
+
+    def _cause(self, problem: _Problem) -> str:
+        if any(self._judge(n, self._alone(self._requests[n])) for n in self.answers):
+            return "the model's answers vary by themselves. Call .eval(), and keep no state"
+        if unpadded := self._each_with_a_twin():
+            if unpadded.is_error:
+                return "the model expects a single row, as .item() or an `if` on a tensor does"
+            return "rows affect each other with no padding at all, as in a reduction over axis 0"
+        for name, declared, fix in self._alternatives():
+            with contextlib.suppress(ValueError):  # the type cannot hold that pad value
+                if not self._all_together({name: declared}):
+                    return f"{fix} for input '{name}', the answers agree"
+        if problem.is_error:
+            return "the model fails on padded rows, as it would on a pad id outside its vocabulary"
+        return f"{self._misread_padding()}. If the model cannot be padded, {self._way_out()}"
+
+    def _alternatives(self) -> Iterator[tuple[str, Input, str]]:
+        declarations = self._batcher._runner.signature.inputs if self._batcher else {}
+        for name, field in list(self.ragged.items()):
+            declared = declarations.get(name, Input())
+            side: Any = "left" if declared.side == "right" else "right"
+            fix = f'the wrong side. With side="{side}"'
+            yield name, dataclasses.replace(declared, side=side), fix
+            for pad in _PADS if field.dtype is not BYTES else ():
+                if pad != declared.pad:
+                    fix = f"a wrong pad value. With pad={pad}"
+                    yield name, dataclasses.replace(declared, pad=pad), fix
+
+    def _misread_padding(self) -> str:
+        declared = [field.declared for field in self.ragged.values()]
+        masks = [name for each in declared if (name := each.mask or each.lengths)]
+        if not masks:
+            return (
+                'no mask, so the model reads padding as data. Add tb.Input(mask="mask") and use it'
+            )
+        cause = (
+            "an ignored mask. Some step of predict, such as pooling or a normalisation over "
+            f"time, does not use '{masks[0]}'"
+        )
+        bare = [n for n, f in self.ragged.items() if not (f.declared.mask or f.declared.lengths)]
+        if bare:
+            cause += f", or reads the padding of input '{bare[0]}', which has none"
+        if any(each.side == "left" for each in declared):
+            cause += '. With side="left", positions must follow the mask too, as position_ids do'
+        return cause
+
+    def _way_out(self) -> str:
+        tensors = self._model._config.inputs.values()
+        if any(tensor.ragged and -1 in tensor.dims for tensor in tensors):
+            return "remove allow_ragged_batch from its config"
+        return "give its rows one shape, or set tb.Options(max_rows=1)"
