@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._spec.config import ERROR_OUTPUT, LEVEL_PARAMETER, ModelConfig
-from .._spec.dtypes import is_count
+from .._spec.dtypes import INT64, is_count
 from ._arrays import Arrays, to_requests, to_result
 from ._protocols import Address, Message
 
+_RESERVED = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "headers")
 Priority = int | str | None
 CONFIG_SECONDS = 30.0
 
@@ -94,9 +95,13 @@ class Settings:
         for name, value in sent.items():
             if name in (LEVEL_PARAMETER, "priority", "timeout"):
                 raise ValueError(f"parameter '{name}' is set by priority= or timeout=")
+            if name in _RESERVED or name.startswith("triton_"):
+                raise ValueError(f"parameter '{name}' is reserved by Triton, expected another name")
             sent[name] = value = value.item() if hasattr(value, "item") else value
             if not isinstance(value, bool | int | float | str):
                 raise TypeError(f"parameter '{name}' is {value!r}, expected a bool, number or str")
+            if isinstance(value, int) and not INT64.holds(value):
+                raise ValueError(f"parameter '{name}' is {value}, expected an integer of 64 bits")
         if level:
             sent[LEVEL_PARAMETER] = level  # a model cannot see Triton's own `priority`
         wanted = [outputs] if isinstance(outputs, str) else outputs and list(outputs)
