@@ -77,3 +77,12 @@ def test_the_newest_of_the_least_urgent_is_shed_and_only_if_that_makes_room():
     assert queue.add(equal) == [equal]
     assert queue.add(large) == [large]
     assert queue.add(Entry(None, 1, 3, 1)) == [new, old, middle]
+
+
+def test_a_timeout_bounds_the_wait_and_not_the_work():
+    clock = Clock()
+    queue = Queue(4, 100, 1, clock)
+    started, waiting = held = [Entry(None, 1, 1, 1, timeout=5) for _ in range(2)]
+    assert [queue.add(entry) for entry in held] == [[], []]
+    started.started, clock.now = True, 6
+    assert (queue.expire(), list(queue)) == ([waiting], [started])

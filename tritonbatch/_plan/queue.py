@@ -17,7 +17,7 @@ class Entry(Generic[T]):
     bytes: int
     timeout: float = 0.0  # seconds; 0 means none
     arrived: float = 0.0
-    started: bool = False  # work on it has begun, so it is not shed
+    started: bool = False  # work on it has begun, so it is neither shed nor expired
 
 
 class Queue(Generic[T]):
@@ -105,4 +105,4 @@ class Queue(Generic[T]):
 
 
 def _expiry(entry: Entry[T]) -> float:
-    return entry.arrived + entry.timeout if entry.timeout else math.inf
+    return entry.arrived + entry.timeout if entry.timeout and not entry.started else math.inf
