@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import sys
 import threading
 import types
@@ -212,6 +214,18 @@ def test_a_large_copy_releases_the_gil():
     finally:
         sys.setswitchinterval(interval)
         other.join()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda batch: pickle.loads(pickle.dumps(batch))])
+def test_a_copied_or_pickled_batch_can_still_be_split(clone):
+    requests = [{"x": [[1, 2]], "text": [["a"]]}, {"x": [[3]], "text": [["b", "c"]]}]
+    parts = tb.split(clone(tb.collate(requests, {"x": tb.Input(side="left", mask="m")})))
+    assert [{name: part.tolist() for name, part in each.items()} for each in parts] == requests
+
+
+@pytest.mark.parametrize(("row", "pad"), [([0.5], 0), (["a"], b""), ([True], False)])
+def test_an_empty_list_takes_its_neighbours_type(row, pad):
+    assert tb.collate([{"x": [row]}, {"x": [[]]}])["x"].tolist() == [row, [pad]]
 
 
 def test_split_trims_results_as_declared():

@@ -15,6 +15,9 @@ class DType:
     storage: np.dtype[Any]  # NumPy has no BF16, so 16-bit integers hold its bits
     kind: str  # NumPy's letter, or "E" for BF16
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_of, (self.name,)  # types are compared by identity
+
     @property
     def is_float(self) -> bool:
         return self.kind in "fE"

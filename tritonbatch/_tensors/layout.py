@@ -55,6 +55,13 @@ class Layout:
         self._names = [name for name, _ in self.tensors]
         self._plain = not any(field.dtype in (BF16, BYTES) for field in fields)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets a batch be pickled, as a DataLoader's workers do."""
+        return Layout, (self.fields,)
+
+    def __deepcopy__(self, _: object) -> "Layout":
+        return self  # it never changes
+
     def collate(self, requests: list[Request], max_bytes: int, check: bool = False) -> Batch:
         native = self.checking if check else self.trusting
         arrays, shapes = native.collate(requests, max_bytes)
