@@ -63,6 +63,26 @@ def test_strided_views_and_numpy_arrays_reach_the_client_exactly(served):
     check_views(served(*VIEW_TENSORS, VIEWS))
 
 
+def check_empty_outputs(model):
+    for shape in ((1, 3, 0), (2, 0, 0), (2, 0, 3)):
+        result = model.infer({"x": np.zeros(shape, np.float32)})
+        assert [each.shape for each in result.values()] == [shape] * 2
+
+
+EMPTY = (
+    "x FP32 [-1, -1]",
+    "y FP32 [-1, -1]; half BF16 [-1, -1]",
+    """
+    outputs = {"y": tb.Output(like="x"), "half": tb.Output(like="x")}
+    def predict(self, batch): return {"y": batch["x"], "half": batch["x"]}
+    """,
+)
+
+
+def test_empty_outputs_have_strides_that_triton_accepts(served):
+    check_empty_outputs(served(*EMPTY, batching=""))
+
+
 def test_one_failure_for_many_requests_does_not_crash_the_server(served):
     model = served("x FP32 [1]", "y FP32 [1]", "def predict(self, batch): return None")
     for _ in range(3):
@@ -161,6 +181,7 @@ def numpy2(tmp_path_factory):
 def test_numpy_2_gives_right_numbers_on_an_old_stub(numpy2):
     model = Served(numpy2, numpy2.load(*model_files(*VIEW_TENSORS, VIEWS)))
     assert check_views(model).startswith("2.")
+    check_empty_outputs(Served(numpy2, numpy2.load(*model_files(*EMPTY, batching=""))))
 
 
 @pytest.mark.parametrize("tensors", [("x BYTES [1]", "y FP32 [1]"), ("x FP32 [1]", "y BYTES [1]")])

@@ -78,7 +78,11 @@ class Tensors:
             return self._tensor(name, array)
         # Triton ignores the stride of axis 0 and dies on a capsule from NumPy 1, so it gets dense
         # torch tensors only. A bare capsule spares a GPU synchronisation for each tensor.
-        return self._tensor.from_dlpack(name, to_dlpack(to_torch(array).contiguous()))
+        tensor = to_torch(array).contiguous()
+        if not tensor.numel():  # torch leaves any strides then, and Triton wants the exact ones
+            shape = tensor.shape
+            tensor = tensor.as_strided(shape, [shape[i + 1 :].numel() for i in range(len(shape))])
+        return self._tensor.from_dlpack(name, to_dlpack(tensor))
 
 
 class Wire:
