@@ -164,8 +164,14 @@ class Cutter {
     for (const Extent& extent : extents_) {
       double positions = size.rows;
       for (int k = 0; k < extent.axes; ++k, ++axis) {
-        positions = extent.packed ? positions * group.total[axis] / group.rows
-                                  : positions * group.longest[axis];
+        if (!extent.packed) {
+          positions *= group.longest[axis];
+          continue;
+        }
+        // Filler copies the row that is shortest on the first axis. On others it may be the
+        // longest.
+        const double filler = axis == 0 ? group.total[axis] / group.rows : group.longest[axis];
+        positions = group.total[axis] + (size.rows - group.rows) * filler;
       }
       size.elements += positions * extent.fixed;
       size.largest = std::max(size.largest, positions * extent.fixed);

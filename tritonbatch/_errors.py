@@ -15,6 +15,10 @@ class OutputError(ValueError):
     """The model returned something other than it declared. The text names types and shapes only."""
 
 
+class RowCountError(OutputError):
+    """The rows do not add up. One request's data may be the cause, so halving is worth a try."""
+
+
 class Failure(NamedTuple):
     """What a client is told. `code` is the name of one of Triton's error codes."""
 

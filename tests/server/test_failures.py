@@ -239,3 +239,15 @@ def test_the_rows_of_a_list_have_their_own_lengths_and_faults(local):
     same(two["boxes"], [[[1, 2], [1, 2]]])
     failed(missing, "INTERNAL", "'n'")
     failed(huge, "INTERNAL", "'n'")
+
+
+def test_a_negative_count_fails_its_own_request(local):
+    body = """
+    outputs = {"y": tb.Output(counts="n")}
+    def predict(self, batch):
+        counts = batch["x"][:, 0]
+        return {"y": counts.repeat_interleave(counts.clamp(min=0)), "n": counts}
+    """
+    one, negative, two = send(local("x INT64 [1]", "y INT64 [-1]", body), 1, -1, 2)
+    assert (one["y"].tolist(), two["y"].tolist()) == ([[1]], [[2, 2]])
+    failed(negative, "INTERNAL", "'y'", "negative count")

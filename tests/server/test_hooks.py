@@ -162,14 +162,15 @@ def test_a_decoder_of_one_s_own_that_raises_has_its_row_named(local):
     failed(bad, "INVALID_ARG", "row 2: expected numbers")
 
 
-@pytest.mark.parametrize(
-    ("returned", "words"), [("None", "NoneType"), ("{'x': [1]}", "1 rows for 'x', expected 2")]
-)
-def test_an_input_hook_that_loses_rows_is_an_error(local, returned, words):
-    body = f"def preprocess(self, rows): return {returned}"
-    body += "\ndef predict(self, batch): return {'y': batch['x']}"
-    for result in local("x FP32 [1]", "y FP32 [1]", body).execute([{"x": [1]}, {"x": [2]}]):
-        failed(result, "INTERNAL", words)
+def test_an_input_hook_that_loses_rows_fails_their_requests(local):
+    body = "def predict(self, batch): return {'y': batch['x']}\ndef preprocess(self, rows): return "
+    requests = [{"x": [1]}, {"x": [2, -3]}]
+    for result in local("x FP32 [1]", "y FP32 [1]", f"{body}None").execute(requests):
+        failed(result, "INTERNAL", "NoneType")
+    dropping = body + "{'x': [row for row in rows['x'] if row > 0]}"
+    kept, lost = local("x FP32 [1]", "y FP32 [1]", dropping).execute(requests)
+    same(kept["y"], [[1]])
+    failed(lost, "INTERNAL", "1 rows for 'x', expected 2")
 
 
 SCRIPTS = {

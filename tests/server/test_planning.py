@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from harness import failed, ramp, same
 
 ECHO = """
@@ -54,6 +55,30 @@ def test_packed_rows_can_be_cut_and_filled(local):
     assert shapes_for(model, (5, 2), (1, 7)) == [[8], [13]]
 
 
+def test_filler_keeps_every_packed_input_within_max_elements(local):
+    body = """
+    inputs = {"a": tb.Input(packed="m"), "b": tb.Input(packed="n")}
+    options = tb.Options(allowed_rows=[1, 8], max_elements=100)
+    def predict(self, batch):
+        return {"y": [len(batch["b"])] * (len(batch["n"]) - 1)}
+    """
+    model = local("a FP32 [-1]; b FP32 [-1]", "y FP32 [1]", body)
+    results = model.execute([{"a": [1], "b": [1] * 20}, {"a": [1, 1], "b": [1]}])
+    assert max(result["y"].item() for result in results) <= 100
+
+
+def test_allowed_lengths_for_a_hook_s_rows_need_their_dims_at_load(local):
+    body = """
+    options = tb.Options(allowed_lengths=[8])
+    def preprocess(self, rows): return rows
+    def predict(self, batch): return {"y": [batch["x"].shape[1]]}
+    """
+    with pytest.raises(ValueError, match=r"tb\.Input\(dims="):
+        local("x FP32 [-1]", "y FP32 [1]", body)
+    model = local("x FP32 [-1]", "y FP32 [1]", body + "inputs = {'x': tb.Input(dims=(-1,))}")
+    same(model.infer({"x": [1, 2]})["y"], [[8]])
+
+
 def test_a_model_that_pays_for_padding_gets_sorted_calls(local, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
@@ -87,13 +112,14 @@ def test_the_next_call_is_staged_before_waiting_for_an_asynchronous_device(local
     same(good["y"], [[14]])
 
 
-def test_an_input_that_is_not_ragged_is_never_padded(local):
+@pytest.mark.parametrize("hook", ["", "def preprocess(self, rows): return rows"])
+def test_an_input_that_is_not_ragged_is_never_padded(local, hook):
     body = """
     options = tb.Options(scheduler="preemptive")
     def predict(self, batch):
         time.sleep(0.002)
         return {"y": batch["w"].mean(1)}
     """
-    model = local("x FP32 [-1]; w FP32 [-1] allow_ragged_batch: false", "y FP32 [1]", body)
+    model = local("x FP32 [-1]; w FP32 [-1] allow_ragged_batch: false", "y FP32 [1]", body + hook)
     results = model.execute([{"x": [[1]], "w": np.ones((1, 2 + n % 3))} for n in range(60)])
     assert [result["y"].item() for result in results] == [1] * 60

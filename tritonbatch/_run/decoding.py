@@ -10,6 +10,7 @@ import torch
 from .._errors import OutputError, RequestError
 from .._spec.declarations import Decoded
 from .._tensors.arrays import as_array
+from .copies import own
 from .job import Piece
 
 _Decoder = Callable[[list[bytes]], Sequence[Any]]
@@ -20,7 +21,7 @@ def decode_column(name: str, decoder: _Decoder, pieces: list[Piece], retry: bool
     columns = [np.asarray(piece.inputs[name], dtype=object) for piece in pieces]
     items = [_as_bytes(name, item) for column in columns for item in column.flat]
     try:
-        values = decoder(items) if items else []
+        values = _decode(decoder, items) if items else []
     except RequestError as error:
         if len(pieces) > 1:
             raise
@@ -48,6 +49,11 @@ def decode_column(name: str, decoder: _Decoder, pieces: list[Piece], retry: bool
     return decoded
 
 
+def _decode(decoder: _Decoder, items: list[bytes]) -> Any:
+    values = decoder(items)
+    return values if hasattr(decoder, "_dims") else own(values)  # a built-in one keeps nothing
+
+
 def _as_bytes(name: str, item: Any) -> bytes:
     if isinstance(item, str):
         return item.encode(errors="surrogatepass")
@@ -67,9 +73,9 @@ def _find_culprit(
     values: list[Any] = []
     for item in items:
         try:
-            values.extend(decoder([item]))
-        except RequestError as own:
-            return values + [RequestError(str(own))] * (len(items) - len(values))
+            values.extend(_decode(decoder, [item]))
+        except RequestError as refusal:
+            return values + [RequestError(str(refusal))] * (len(items) - len(values))
     return values
 
 

@@ -20,5 +20,5 @@ class Hooks:
 def with_parameters(values: Mapping[str, Any], parameters: Mapping[str, Any]) -> Batch:
     """The mapping that a hook receives."""
     batch = Batch(values)
-    batch.parameters = parameters
+    batch.parameters = dict(parameters)
     return batch

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from .._errors import ConfigError, Failure, ForwardedError, OutputError, RequestError
+from .._errors import ConfigError, Failure, ForwardedError, OutputError, RequestError, RowCountError
 from .job import Job, Log, Piece
 from .stats import Stats
 
@@ -180,7 +180,7 @@ def _worth_halving(error: BaseException) -> bool:
     """A wrong output is the model's fault. Halving would only hide it, at the loop's speed."""
     if isinstance(error, ForwardedError):
         return error.code in ("INVALID_ARG", "INTERNAL", "UNKNOWN")
-    return not isinstance(error, OutputError | ConfigError)
+    return isinstance(error, RowCountError) or not isinstance(error, OutputError | ConfigError)
 
 
 def _fail(pieces: list[Piece], failure: Failure) -> None:

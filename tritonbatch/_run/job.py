@@ -1,12 +1,11 @@
 """The records that pass between a host and the runner."""
 
 from collections.abc import Callable, Collection, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from .._errors import Failure
 from .._tensors.layout import Layout
-
-NO_PARAMETERS: Mapping[str, Any] = {}
 
 
 class Job:
@@ -15,7 +14,7 @@ class Job:
     A host sets `handle` (its own request), `inputs`, and any of the attributes with defaults.
     """
 
-    parameters = NO_PARAMETERS
+    parameters: Mapping[str, Any] = MappingProxyType({})
     wanted: Collection[str] | None = None  # None means every output
     timeout = 0.0  # seconds that it may wait; 0 means no limit
 
@@ -50,8 +49,11 @@ class Group(NamedTuple):
     rigid: tuple[int, ...] = ()  # the sizes that may not be padded
 
     @classmethod
-    def of(cls, layout: Layout, parameters: Any, size: tuple[int, ...]) -> "Group":
-        return cls(layout, parameters, tuple(size[index] for index in layout.rigid))
+    def of(
+        cls, layout: Layout, parameters: Any, size: tuple[int, ...], earlier: tuple[int, ...] = ()
+    ) -> "Group":
+        """`earlier` has the rigid sizes of the rows that these were made from."""
+        return cls(layout, parameters, (*earlier, *(size[index] for index in layout.rigid)))
 
     def parameter_values(self) -> dict[str, Any]:
         return {name: value for name, _, value in self.parameters}

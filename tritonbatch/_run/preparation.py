@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import OutputError, RequestError
+from .._errors import OutputError, RequestError, RowCountError
 from .._spec.signature import Signature
 from .admission import count_rows
+from .copies import own
 from .decoding import decode_column
 from .hooks import Hooks, with_parameters
 from .isolation import Isolator
@@ -38,7 +39,7 @@ class Preparation:
                 raw = Piece(
                     job, job.inputs, job.rows, (), piece.group, 0, [{} for _ in range(job.rows)]
                 )
-                groups.setdefault((piece.group.parameters, frozenset(job.inputs)), []).append(raw)
+                groups.setdefault((piece.group, frozenset(job.inputs)), []).append(raw)
         prepared: list[Piece] = []
         for group in groups.values():
             for name in self._decoders.keys() & group[0].inputs.keys():
@@ -60,7 +61,7 @@ class Preparation:
 
     def _read(self, job: Job) -> None:
         if self._hooks.read:
-            inputs = dict(self._hooks.read(with_parameters(job.inputs, job.parameters)))
+            inputs = own(dict(self._hooks.read(with_parameters(job.inputs, job.parameters))))
             verdict = count_rows(inputs)
             if isinstance(verdict, str) or not verdict[0]:
                 raise RequestError(
@@ -84,10 +85,11 @@ class Preparation:
             name: [row for piece in pieces for row in _each_row(piece.inputs[name])]
             for name in pieces[0].inputs
         }
-        # Copies, so that a hook that fails halfway leaves no trace for the retry.
-        contexts = [dict(context) for piece in pieces for context in piece.context or ()]
+        contexts = [context for piece in pieces for context in piece.context or ()]
         if self._hooks.preprocess:
+            contexts = own(contexts)
             columns = self._preprocess(columns, contexts, pieces[0].group)
+            contexts = own(contexts)
         rows: list[Piece] = []
         first = 0
         for piece in pieces:
@@ -118,7 +120,7 @@ class Preparation:
             sized = isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0
             if not sized or len(column) != len(contexts):
                 found = f"{len(column)} rows" if sized else f"a {type(column).__name__}"
-                raise OutputError(
+                raise RowCountError(
                     f"preprocess returned {found} for '{name}', expected {len(contexts)} rows"
                 )
         known = made.keys() | columns.keys()
@@ -127,13 +129,14 @@ class Preparation:
         return {name: _each_row(column) for name, column in made.items()}
 
     def _plain(self, name: str, row: Any) -> Any:
-        """A row as a hook gets it: the one element of a BYTES row, or a copy that it may change."""
+        """A copy of a row, as a hook gets it: a BYTES row of one element is that element."""
+        row = own(row)
         if not isinstance(row, np.ndarray):
             return row
         tensor = None if self._hooks.read else self._signature.config.inputs.get(name)
         if row.dtype.kind == "O" and (row.ndim == 0 or (tensor and tensor.dims == (1,))):
             return row.item()
-        return row if name in self._decoders else row.copy()
+        return row
 
 
 def _each_row(column: Any) -> Sequence[Any]:

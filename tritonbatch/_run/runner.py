@@ -13,6 +13,7 @@ import torch
 from .._plan.planner import Planner
 from .._spec.config import ModelConfig
 from .._spec.declarations import Input, Output
+from .._spec.dtypes import BYTES
 from .._spec.options import Options
 from .._spec.signature import Signature
 from .._tensors.batch import Batch
@@ -20,6 +21,7 @@ from .._tensors.device import open_device
 from .._tensors.layout import repeat_row
 from .admission import Admission
 from .answers import Answers
+from .copies import own
 from .hooks import Hooks, with_parameters
 from .isolation import FATAL, Isolator
 from .job import Job, Log, Piece
@@ -206,18 +208,21 @@ class Runner:
         requests: list[Any] = [piece.inputs for piece in pieces]
         context = []
         if pieces[0].context:
-            context = [dict(row) for piece in pieces for row in piece.context or ()]
+            context = [row for piece in pieces for row in piece.context or ()]
         if self.options.allowed_rows and (filler := rows - sum(piece.rows for piece in pieces)):
             # Copies of a real row are valid input for any model.
             model = min(pieces, key=lambda piece: piece.size)
             shaped = model.inputs.items()
             requests.append({k: repeat_row(v[:1], (filler, *v.shape[1:])) for k, v in shaped})
-            context += [dict(row) for row in (model.context or [])[:1] * filler]
+            context += (model.context or [])[:1] * filler
         # The planner has kept the call within max_bytes, lengths and offsets aside.
         batch = self.device.collate(group.layout, requests, 2**62)
-        if group.parameters:
-            batch.parameters = group.parameter_values()
-        batch.context = context
+        if self.signature.prepared:  # the kernel has copied the references to decoded objects only
+            for field in group.layout.fields:
+                if field.dtype is BYTES:
+                    batch[field.name] = own(batch[field.name])
+        batch.parameters = group.parameter_values()
+        batch.context = context and own(context)
         return batch
 
     def _predict(self, batch: Batch) -> Any:

@@ -14,6 +14,7 @@ from .._spec.fields import InputField
 from .._spec.signature import Signature
 from .._tensors.arrays import Array, as_array, cast
 from .._tensors.layout import Layout
+from .copies import own
 from .hooks import Hooks
 from .job import Group, Piece
 
@@ -56,15 +57,16 @@ class RowShaper:
         (verdict,) = layout.checking.inspect([inputs])
         if isinstance(verdict, str):
             raise RequestError(verdict)
-        group = Group.of(layout, raw.group.parameters, verdict[1])
+        group = Group.of(layout, raw.group.parameters, verdict[1], raw.group.rigid)
         return Piece(raw.job, inputs, 1, verdict[1], group, number, [context])
 
     def _array(self, name: str, value: Any) -> Array:
         spelt = self._signature.inputs.get(name, _UNDECLARED).dtype
         try:
-            return _with_row_axis(value, None if spelt is None else dtype_of(spelt))
+            array = _with_row_axis(value, None if spelt is None else dtype_of(spelt))
         except (TypeError, ValueError) as error:
             raise self._fault(f"input '{name:.80}' {error}") from None
+        return own(array) if self._preprocessed else array
 
     def _dims(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         signature = self._signature

@@ -86,6 +86,12 @@ class Signature:
                 "allowed_rows, packed= and counts= need rows, and max_batch_size is 0. "
                 "Add the line: max_batch_size: 8"
             )
+        described = any(each.dims or each.decode for each in self.inputs.values())
+        if options.allowed_lengths and self._makes_inputs and not described:
+            raise ConfigError(
+                "allowed_lengths needs to know which axes are variable, and no config describes "
+                'the rows. Add to inputs, for each tensor with axes: "name": tb.Input(dims=(-1,))'
+            )
         if options.allowed_rows and options.max_rows and options.max_rows < options.allowed_rows[0]:
             raise ConfigError(
                 f"option max_rows is {options.max_rows}, expected at least the smallest of "
@@ -122,7 +128,8 @@ class Signature:
             )
         if declared.decode or self._makes_inputs:
             # The declaration describes what is made from the request, not the request.
-            return InputField(name, tensor.dtype, tensor.dims, Input(default=declared.default))
+            bare = Input(default=declared.default)
+            return InputField(name, tensor.dtype, tensor.dims, bare, ragged=tensor.ragged)
         _check_restated(f"input '{name}'", declared.dims, tensor)
         if declared.dtype is not None and dtype_of(declared.dtype) is not tensor.dtype:
             raise ConfigError(

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from .. import _kernel
-from .._errors import ConfigError, OutputError
+from .._errors import ConfigError, OutputError, RowCountError
 from .._spec.config import matches, reshaped
 from .._spec.declarations import Input, Output
 from .._spec.dtypes import DType, dtype_of
@@ -83,6 +83,8 @@ def split_output(
             array = conform(field, array, total)
             cut = _Cut(_whole_shapes(rows, array.shape[1:]))
         return _divide(field, array, cut, rows, wanted, borrow)
+    except RowCountError:
+        raise
     except (TypeError, OutputError, ConfigError) as error:
         if trimmed or not isinstance(value, list | tuple) or len(value) != total:
             named = f"output '{field.name}' " * isinstance(error, TypeError)
@@ -161,7 +163,9 @@ def _cut_by_lengths(
     lengths = lengths.astype(np.int64).reshape(rows, -1)
     flat = bool(field.declared.counts)
     if flat and lengths.min() < 0:
-        raise TypeError(f"is cut by '{key}', which holds a negative count")
+        raise RowCountError(
+            f"output '{field.name}' is cut by '{key}', which holds a negative count"
+        )
     array = conform(field, array, int(lengths.sum()) if flat else rows, flat)
     if array.ndim + flat <= axes[-1]:
         raise TypeError(f"has shape {list(array.shape)}, with too few axes to cut by '{key}'")
