@@ -49,6 +49,19 @@ def free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in sockets]
 
 
+def _own_libpython() -> dict[str, str]:
+    """The wheel's stub for Python 3.13 brings a libpython, which fits no other build's modules.
+    Loading this interpreter's own first overrides it."""
+    major, minor = sys.version_info[:2]
+    own = Path(sysconfig.get_config_var("LIBDIR"), f"libpython{major}.{minor}.so.1.0")
+    brought = any(
+        any(each.glob(f"libpython{major}-*.{minor}.so*")) for each in embedded_libraries()
+    )
+    if not (brought and own.exists()):
+        return {}
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {own}".strip()}
+
+
 def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
     if found := shutil.which("tritonserver"):
         command, environment = [found], dict(os.environ)
@@ -70,6 +83,7 @@ def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
             (backend / file.name).symlink_to(file)
         command = [str(home / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
         environment = with_library_path([sysconfig.get_config_var("LIBDIR"), *embedded_libraries()])
+        environment |= _own_libpython()
     # A model's process takes its packages from the first python3 on PATH.
     environment["PATH"] = os.pathsep.join(
         [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
