@@ -55,6 +55,13 @@ void simulate(uintptr_t blocks, int64_t count, uintptr_t axes, int64_t largest_b
   }
 }
 
+// To DLPack, a tensor without strides is dense.
+void drop_strides(const py::handle capsule) {
+  auto* tensor = static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (!tensor) throw py::error_already_set();
+  tensor->strides = nullptr;
+}
+
 void bind_tensors(py::module_& module) {
   py::class_<Fields>(module, "Fields")
       .def(py::init<>())
@@ -84,6 +91,7 @@ void bind_tensors(py::module_& module) {
       .def("write", &Stage::write, "buffer"_a.noconvert(), "address"_a);
   module.def("survey", survey, "requests"_a);
   module.def("split", split, "array"_a, "shapes"_a, "left"_a, "flat"_a, "wanted"_a, "borrow"_a);
+  module.def("drop_strides", drop_strides, "capsule"_a);
   module.def("simulate", simulate, "blocks"_a, "count"_a, "axes"_a, "largest_bytes"_a);
   module.def("set_threads", [](int64_t threads) { copy_threads = threads; }, "threads"_a);
 }

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
+from ... import _kernel
 from ..._errors import ConfigError, Failure
 from ..._run.job import Job
 from ..._spec.config import ModelConfig
@@ -79,10 +80,10 @@ class Tensors:
         # Triton ignores the stride of axis 0 and dies on a capsule from NumPy 1, so it gets dense
         # torch tensors only. A bare capsule spares a GPU synchronisation for each tensor.
         tensor = to_torch(array).contiguous()
-        if not tensor.numel():  # torch leaves any strides then, and Triton wants the exact ones
-            shape = tensor.shape
-            tensor = tensor.as_strided(shape, [shape[i + 1 :].numel() for i in range(len(shape))])
-        return self._tensor.from_dlpack(name, to_dlpack(tensor))
+        capsule = to_dlpack(tensor)
+        if not tensor.numel():  # torch gives an empty tensor strides that Triton refuses
+            _kernel.drop_strides(capsule)
+        return self._tensor.from_dlpack(name, capsule)
 
 
 class Wire:
