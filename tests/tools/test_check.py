@@ -48,6 +48,7 @@ MISTAKES = [
         True,
     ),
     (BLOCK, f"{BLOCK} version_policy {{ specific {{ versions: [3] }} }}", 6, "no version 3", True),
+    (BLOCK, f"{BLOCK} version_policy {{ latest {{ }} }}", 6, "num_versions: 1", True),
     ("KIND_CPU", "KIND_CPU gpus: [0]", 7, "Remove: gpus", True),
     ("dims: [1]", 'dims: [1] label_filename: "labels.txt"', 5, "no labels.txt", True),
     (BLOCK, "dynamic_batching { default_priority_level: 2 }", 6, "priority_levels: 2", False),
@@ -301,7 +302,44 @@ def test_generated_input_covers_optional_inputs_and_unequal_axes(command, tmp_pa
         return {"y": (batch["b"][:, :width].exp() * batch["m"][:, :width]).sum(1)}
     """
     status, text = check(command, tmp_path, "a FP32 [-1]; b FP32 [-1]", "y FP32 [1]", body)
+    assert (status, "warning: with inputs of different lengths" in text) == (0, True), text
+    named = body.replace('"b"', '"a_mask"')  # which a client always sends as long as the input
+    text = check(command, tmp_path, "a FP32 [-1]; a_mask FP32 [-1]", "y FP32 [1]", named)[1]
+    assert "errors: 0, warnings: 0" in text
+    body = """
+    inputs = {"x": tb.Input(lengths="n")}
+    def predict(self, batch):
+        return {"y": [x[:h, :h].exp().sum() for x, (h, w) in zip(batch["x"], batch["n"])]}
+    """
+    status, text = check(command, tmp_path, "x FP32 [-1, -1]", "y FP32 [1]", body)
     assert (status, "another size on each variable axis" in text) == (1, True), text
+
+
+def test_a_correct_model_is_not_blamed_for_generated_input(command, tmp_path):
+    body = """
+    def execute(self, requests):
+        import triton_python_backend_utils as pb
+        sums = [np.multiply(*(t.as_numpy() for t in r.inputs())).sum(1)[None] for r in requests]
+        return [pb.InferenceResponse([pb.Tensor("y", each)]) for each in sums]
+    """
+    text = check(command, tmp_path, "a FP32 [-1]; b FP32 [-1]", "y FP32 [1]", body, base="")[1]
+    assert "errors: 0, warnings: 0" in text
+    body = """
+    inputs = {"mode": tb.Input(default="sum")}
+    def check(self, request):
+        if request["x"].shape[1] > 24 or request["mode"].item() != b"sum":
+            raise tb.RequestError("no")
+    def predict(self, batch): return {"y": batch["x"].sum(1)}
+    """
+    tensors = ("x FP32 [-1]; mode BYTES [1] optional: true", "y FP32 [1]")
+    text = check(command, tmp_path, *tensors, body)[1]
+    assert ("errors: 0, warnings: 1" in text, "sample 3 is refused" in text) == (True, True)
+
+
+def test_an_error_on_short_input_is_not_hidden_by_one_on_long_input(command, tmp_path):
+    body = "def predict(self, b): raise KeyError('long' if b['x'].shape[1] > 99 else 'typo')"
+    text = check(command, tmp_path, "x FP32 [-1]", "y FP32 [1]", body)[1]
+    assert re.search(r"KeyError: 'typo'\s+With much longer input.*KeyError: 'long'", text), text
 
 
 def test_rows_that_a_hook_makes_are_checked_too(command, tmp_path):

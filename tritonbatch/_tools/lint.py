@@ -51,7 +51,11 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
 
 def _placement(file: ConfigFile) -> Iterator[Finding]:
     config, folder = file.config, file.path.resolve().parent
-    for version in served_versions(folder, config):
+    versions = served_versions(folder, config)
+    if not versions and any(each.name.isdecimal() for each in folder.iterdir()):
+        problem = "it serves no version. Write: version_policy { latest { num_versions: 1 } }"
+        yield Finding(file.line_of("version_policy"), problem)
+    for version in versions:
         if not (folder / str(version)).is_dir():
             problem = f"there is no version {version}. Put its files in {folder.name}/{version}/"
             yield Finding(file.line_of("version_policy"), problem)

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from .pbtxt import decode_text
 from .server import ToolError
 
 _WORDS = ["the", "river", "city", "opens", "old", "market", "near", "every", "winter", "train"]
+_FOLLOWER = re.compile("mask|type|segment|position", re.IGNORECASE)
 
 
 def draw_lengths(spec: str, count: int, seed: int = 0) -> list[int]:
@@ -51,21 +52,26 @@ def generate(
     lengths: Sequence[int],
     inputs: Mapping[str, Input] | None = None,
     optional: bool = False,
-    uneven: bool = False,
+    uneven: Literal["axes", "inputs", None] = None,
 ) -> list[Arrays]:
     """A one-row request for each length: the size of every variable axis, or a text's words.
 
-    With `optional`, optional inputs are sent too. With `uneven`, each further axis takes the next
-    of the lengths.
+    With `optional`, optional inputs are sent too. With `uneven`, each further axis of an input, or
+    each further input, takes the next of the lengths. Masks and the like follow the first input.
     """
     random = np.random.default_rng(0)
     rows = (1,) if config.max_batch_size else ()
     sent = [each for each in config.inputs.values() if optional or not each.optional]
     requests = []
     for index, length in enumerate(lengths):
-        sizes = itertools.cycle([*lengths[index:], *lengths[:index]] if uneven else [length])
+        turns = itertools.cycle([*lengths[index:], *lengths[:index]])
         request = {}
         for tensor in sent or config.inputs.values():
+            sizes = itertools.cycle([length])
+            if uneven == "axes":
+                sizes = itertools.cycle([*lengths[index:], *lengths[:index]])
+            elif uneven and -1 in tensor.wire_dims and not _FOLLOWER.search(tensor.name):
+                sizes = itertools.cycle([next(turns)])
             shape = (*rows, *(next(sizes) if size < 0 else size for size in tensor.wire_dims))
             declared = (inputs or {}).get(tensor.name, Input())
             request[tensor.name] = _values(tensor, shape, length, declared, random)

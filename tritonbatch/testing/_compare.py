@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from ._trial import Sample, Trial, find_batcher
 _LENGTHS = (5, 12, 9, 31, 20, 7)
 _SCALES = (1, 8, 64, 512)  # audio and images have a least size
 _MOST_ELEMENTS = 5e6  # of a generated row
+_REFUSALS = ("INVALID_ARG", "CANCELLED")
+_ADVICE = "The input was generated. If it is at fault, give samples of your own"
 
 
 def assert_batched_equals_alone(
@@ -74,32 +77,42 @@ class Comparison:
         if len(samples) < 2:
             raise ValueError(f"got {len(samples)} samples, expected two or more")
         trial = Trial(self._model, samples, self._tolerance)
-        for number, failure in trial.failures.items():
-            if failure.code not in ("INVALID_ARG", "CANCELLED") or len(trial.answers) < 2:
-                raise AssertionError(f"sample {number} fails even alone: {failure}")
-            self.gaps.append(f"sample {number} is refused, and so left out: {failure}")
+        if fault := _fault_in(trial):
+            raise AssertionError(fault)
         self._compare(trial, must_pad=True)
         return f"{len(trial.answers)} samples"
 
     def on_generated(self, lengths: Sequence[int] | None = None) -> str:
-        config = self._model._config
+        faults = []
         for sizes in [lengths] if lengths else self._growing_lengths():
-            trial = Trial(self._model, generate(config, sizes, self._inputs), self._tolerance)
-            if not trial.failures:
+            trial = self._generated(sizes)
+            if not (fault := _fault_in(trial)):
                 break
-        for number, failure in reversed(trial.failures.items()):
-            advice = ". If the generated input is at fault, give samples of your own"
-            advice *= not failure.message.startswith("output ")
-            raise AssertionError(f"sample {number} fails even alone: {failure}{advice}")
+            faults.append(fault)
+        else:
+            # The first may be too short for the model, and the last too long.
+            text = "\nWith much longer input, ".join(dict.fromkeys([faults[0], faults[-1]]))
+            raise AssertionError(text + f"\n{_ADVICE}" * (": output '" not in text))
         # If a hook makes rows of one shape from all these sizes, it has nothing to pad.
         self._compare(trial, must_pad=self._ragged or lengths is not None)
-        if any(tensor.optional for tensor in config.inputs.values()):
-            samples = generate(config, sizes, self._inputs, optional=True)
-            self._also("with the optional inputs", samples, may_refuse=False)
-        if sum(self._axes) > 1:
-            samples = generate(config, sizes, self._inputs, optional=True, uneven=True)
-            self._also("with another size on each variable axis", samples, may_refuse=True)
+
+        # Further input that the config allows, though the model may not.
+        if any(tensor.optional for tensor in self._model._config.inputs.values()):
+            self._also("with the optional inputs", self._generated(sizes, optional=True))
+        if max(self._axes, default=0) > 1:
+            trial = self._generated(sizes, uneven="axes")
+            self._also("with another size on each variable axis", trial, may_fail=True)
+        if sum(map(bool, self._axes)) > 1:
+            trial = self._generated(sizes, optional=True, uneven="inputs")
+            try:
+                self._also("with inputs of different lengths", trial, may_fail=True)
+            except AssertionError as error:
+                self.gaps.append(f"{error}\nIf they must be equal, give them the same lengths=")
         return "generated input"
+
+    def _generated(self, sizes: Sequence[int], **kind: Any) -> Trial:
+        samples = generate(self._model._config, sizes, self._inputs, **kind)
+        return Trial(self._model, samples, self._tolerance)
 
     def _growing_lengths(self) -> Iterator[list[int]]:
         axes = max(self._axes, default=0)
@@ -109,6 +122,8 @@ class Comparison:
 
     def _compare(self, trial: Trial, must_pad: bool) -> None:
         trial.compare()
+        for number, failure in trial.failures.items():
+            self.gaps.append(f"sample {number} is refused, and so left out: {failure}")
         if must_pad and trial.ragged and not trial.padded:
             self.gaps.append(
                 "no sample was padded, so padding is untested. That takes samples of different "
@@ -121,14 +136,22 @@ class Comparison:
             if floats and not any(np.isfinite(part.astype(np.float64)).any() for part in parts):
                 self.gaps.append(f"output '{name}' has no finite value, so it is untested")
 
-    def _also(self, kind: str, samples: Sequence[Sample], may_refuse: bool) -> None:
-        """Tries input that the config allows, though the model may not."""
-        trial = Trial(self._model, samples, self._tolerance)
+    def _also(self, kind: str, trial: Trial, may_fail: bool = False) -> None:
         for failure in trial.failures.values():
-            if not may_refuse or failure.message.startswith("output "):
-                self.gaps.append(f"{kind}, a sample fails even alone: {failure}")
+            if failure.message.startswith("output ") or not (may_fail or failure.code in _REFUSALS):
+                self.gaps.append(f"{kind}, a sample fails even alone: {failure}\n{_ADVICE}")
                 break
         try:
             trial.compare()
         except AssertionError as error:
             raise AssertionError(f"{kind}, {error}") from None
+
+
+def _fault_in(trial: Trial) -> str | None:
+    """Why the samples do not make a test: the model fails on one, or refuses nearly all."""
+    for number, failure in trial.failures.items():
+        if failure.__cause__:
+            raise failure.__cause__
+        if failure.code not in _REFUSALS or len(trial.answers) < 2:
+            return f"sample {number} fails even alone: {failure}"
+    return None

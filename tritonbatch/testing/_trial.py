@@ -59,7 +59,12 @@ class Trial:
             raise AssertionError(f"{problem.text}.\nLikely cause: {self._cause(problem)}.")
 
     def _alone(self, request: Request) -> dict[str, Any] | InferenceError:
-        return self._model.execute([request])[0]
+        try:
+            return self._model.execute([request])[0]
+        except Exception as error:  # a hand-written execute may raise, which Triton reports so
+            failure = InferenceError("INTERNAL", f"{type(error).__name__}: {error}")
+            failure.__cause__ = error
+            return failure
 
     def _in_one_call(self, requests: list[Request], changed: Mapping[str, Input]) -> list[Any]:
         if not self._batcher:
