@@ -45,6 +45,13 @@ def batch_predict_fn(batch, model):
 def batch_output_fn(ids, batch):
     return {"codes": ids}
 """,
+    "reusing": """
+BUFFER = torch.zeros(100, 1)
+def model_fn(model_dir):
+    return lambda x: x
+def output_fn(prediction, accept):
+    return BUFFER[: len(prediction)].copy_(prediction)
+""",
     "legacy": """
 def model_fn(model_dir):
     return torch.nn.ReLU()
@@ -107,6 +114,11 @@ def test_fifty_rows_of_json_and_thirty_of_npy_run_as_eighty(post):
     assert calls == [[80, 4]]
 
 
+def test_output_fn_may_reuse_a_buffer(post):
+    replies, _ = post("reusing", [[[1.0]]], [[[2.0]]], [[[3.0]]])
+    assert [reply.json()["output"] for reply in replies] == [[[1]], [[2]], [[3]]]
+
+
 def test_calls_stay_within_max_rows(post):
     (reply,), calls = post("rows", [npy(ramp(250, 2)), NPY])
     assert reply.json()["output"] == (ramp(250, 2) * 2).tolist()
@@ -120,6 +132,7 @@ def test_a_bad_request_gets_its_own_400(post):
         "pickles are never read": [npy(np.array([{}], object)), NPY],
         "bytes of data": [huge, NPY],
         "damaged header": [b"\x93NUMPY junk", NPY],
+        "could not be read": [npy(ramp(1, 2)).replace(b"(1, 2), }   ", b"(True, 2), }"), NPY],
         "no rows": [[]],
         "expected a list of rows": [{"input": 5}],
         "different shapes": [[[[1], [2, 3]]]],

@@ -226,6 +226,7 @@ def test_a_copied_or_pickled_batch_can_still_be_split(clone):
 @pytest.mark.parametrize(("row", "pad"), [([0.5], 0), (["a"], b""), ([True], False)])
 def test_an_empty_list_takes_its_neighbours_type(row, pad):
     assert tb.collate([{"x": [row]}, {"x": [[]]}])["x"].tolist() == [row, [pad]]
+    assert tb.collate([{"x": np.ones((1, 0), "i4")}, {"x": [[]]}])["x"].dtype is torch.int32
 
 
 def test_split_trims_results_as_declared():

@@ -1,5 +1,6 @@
 """User code may change what it is given and reuse what it returns, at no cost to any answer."""
 
+import json
 import textwrap
 
 import numpy as np
@@ -66,10 +67,10 @@ MODELS = {
     "predict changes the context": """
         def preprocess(self, rows):
             for context, text in zip(rows.context, rows["x"]):
-                context["stack"] = [float(text)]
+                context["stack"], context["cycle"] = [float(text)], [context]
             return {"x": [0] * len(rows.context)}
         def predict(self, batch):
-            values = [each["stack"].pop() * 2 for each in batch.context]
+            values = [each["cycle"][0]["stack"].pop() * 2 for each in batch.context]
             self.refuse(values)
             return {"y": values}
         """,
@@ -89,16 +90,37 @@ def test_answers_survive_retries_filler_and_waiting(local, kind, options):
     same(np.concatenate([each["y"] for each in results]), [[2], [4], [8], [10], [12], [14]])
 
 
-def test_input_fn_may_reuse_a_buffer(tmp_path):
-    config, source = model_files("x BYTES [1]", "y FP32 [1]", "pass")
-    source += textwrap.dedent("""
-        buffer = torch.zeros(1, 1)
-        def model_fn(model_dir): return lambda x: x * 2
-        def input_fn(body, content_type): return buffer.fill_(float(body))
-        TritonPythonModel = tb.script(globals())
-        """)
+SCRIPTS = {
+    "input_fn reuses a buffer": """
+        buffer = torch.zeros(2, 1)
+        def input_fn(body, content_type): return buffer.copy_(torch.tensor(json.loads(body)))
+        def predict_fn(data, model): return data * 2
+        def output_fn(rows, accept): return json.dumps(rows.tolist())
+        """,
+    "predict reuses its rows": """
+        options, row = tb.Options(max_rows=1), [0]
+        def predict_fn(data, model):
+            row[0] = data.item() * 2
+            return [{"v": row}]
+        def output_fn(rows, accept): return json.dumps([each["v"] for each in rows])
+        """,
+    "output_fn changes what the model keeps": """
+        kept = torch.ones(4, 1)
+        def predict_fn(data, model): return data, kept[: len(data)]
+        def output_fn(pair, accept): return json.dumps((pair[0] * pair[1].mul_(2)).tolist())
+        """,
+}
+
+
+@pytest.mark.parametrize("kind", SCRIPTS)
+def test_per_request_functions_may_do_the_same(tmp_path, kind):
+    config, source = model_files("x BYTES [1]", "y BYTES [1]", "pass")
+    source += "def model_fn(model_dir): pass\ndef input_fn(body, kind): return json.loads(body)"
+    source += f"{textwrap.dedent(SCRIPTS[kind])}TritonPythonModel = tb.script(globals())"
     with LocalModel(write_model(tmp_path / "m", config, source)) as model:
-        assert [each["y"].item() for each in model.execute([{"x": "1"}, {"x": "2"}])] == [2, 4]
+        for _ in range(2):
+            results = model.execute([{"x": "[[1], [2]]"}, {"x": "[[3], [4]]"}])
+            assert [json.loads(each["y"].item()) for each in results] == [[[2], [4]], [[6], [8]]]
 
 
 def test_parameters_that_a_hook_sets_reach_no_other_request(deploy):

@@ -12,10 +12,12 @@ from .._spec.signature import Signature
 from .._tensors.arrays import as_array, cast, dense_copy
 from .._tensors.batch import Batch
 from .._tensors.split import check_mapping, conform, join, open_outputs, split_output
+from .copies import own
 from .hooks import Hooks, with_parameters
 from .isolation import Isolator
 from .job import Job, Piece
 
+_OBJECT = np.dtype(object)
 # An output, and which pieces of the call want it (None: all).
 Wish = tuple[OutputField, list[bool] | None]
 
@@ -77,9 +79,14 @@ class Answers:
         """Gives each piece its parts. If it raises, no request has been touched."""
         answers: list[dict[str, Any]] = [{} for _ in pieces]
         faults = []
+        borrow = borrow and not self._hooks.write  # which may change what it is given
         for field, wanted in wishes:
             name = field.name
             parts = split_output(field, results, batch, wanted, borrow)
+            if field.dtype is None:  # then it may hold any objects, and the parts only references
+                parts = [
+                    own(each) if getattr(each, "dtype", None) == _OBJECT else each for each in parts
+                ]
             for piece, answer, part in zip(pieces, answers, parts, strict=False):
                 if type(part) is OutputError:
                     faults.append((piece.job, part))
@@ -128,7 +135,7 @@ class Answers:
     def _written(self, job: Job, written: Mapping[str, Any]) -> dict[str, Any]:
         """What a per-request output function returned, checked against the config."""
         if not self._signature.answers:
-            return dict(written)
+            return {name: own(value) for name, value in written.items()}
         names = [
             name for name in self._signature.answers if job.wanted is None or name in job.wanted
         ]

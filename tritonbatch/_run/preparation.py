@@ -87,9 +87,9 @@ class Preparation:
         }
         contexts = [context for piece in pieces for context in piece.context or ()]
         if self._hooks.preprocess:
-            contexts = own(contexts)
+            contexts = list(map(own, contexts))
             columns = self._preprocess(columns, contexts, pieces[0].group)
-            contexts = own(contexts)
+            contexts = list(map(own, contexts))
         rows: list[Piece] = []
         first = 0
         for piece in pieces:

@@ -222,7 +222,7 @@ class Runner:
                 if field.dtype is BYTES:
                     batch[field.name] = own(batch[field.name])
         batch.parameters = group.parameter_values()
-        batch.context = context and own(context)
+        batch.context = list(map(own, context))
         return batch
 
     def _predict(self, batch: Batch) -> Any:

@@ -156,12 +156,16 @@ def _normalise(requests: list[Any], inputs: dict[str, Input], device: torch.devi
             except (TypeError, ValueError) as error:
                 raise type(error)(f"request {index}: input '{name}' {error}") from None
         converted.append(arrays)
-    pairs = [pair for arrays in converted for pair in arrays.items()]
-    examples = dict(sorted(pairs, key=lambda pair: 0 not in pair[1].shape))
+    examples: dict[str, Any] = {}
+    untyped = []  # empty lists
     for request, arrays in zip(requests, converted, strict=True):
         for name, array in arrays.items():
-            if 0 in array.shape and isinstance(request[name], list | tuple):  # it shows no type
-                arrays[name] = cast(array, dtype_of(examples[name].dtype))
+            if 0 in array.shape and isinstance(request[name], list | tuple):
+                untyped.append((arrays, name))
+            else:
+                examples[name] = array
+    for arrays, name in untyped:
+        arrays[name] = cast(arrays[name], dtype_of(examples.setdefault(name, arrays[name]).dtype))
     for name in {**examples, **inputs}:
         for index, arrays in enumerate(converted):
             if name in arrays:

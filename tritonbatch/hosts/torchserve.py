@@ -95,6 +95,9 @@ class _Handler:
             }
         except RequestError as error:
             job.fail("INVALID_ARG", str(error))
+        except Exception as error:  # whatever escaped would cost the whole list its answers
+            self._runner.log.error(f"a request could not be read\n{traceback.format_exc()}")
+            job.fail("INVALID_ARG", f"the body could not be read ({type(error).__name__})")
         return job
 
     def _write(self, job: Job) -> tuple[int, Any, str]:
