@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 _SIZES_KEPT = 48  # the most recently seen size classes
 _SAMPLES_PER_SIZE = 5
 _EAGER_SAMPLES = 40  # until then every sample brings a new fit
-_REFIT_SECONDS = 0.25  # and later this much model time does, so fitting stays below 0.5%
+_REFIT_SECONDS = 0.25  # and later this much model time does, since a fit takes over a millisecond
+_SETTLED_SAMPLES, _SETTLED_SECONDS = 200, 2.0  # and later still this much
 _OUTLIER = math.log(2)
 
 
@@ -54,7 +55,8 @@ class CostModel:
     @property
     def cost(self) -> Cost | None:
         """None until calls of clearly different sizes have been timed."""
-        if self._unfitted_seconds >= _REFIT_SECONDS:
+        settled = self._cost and self.calls > _SETTLED_SAMPLES
+        if self._unfitted_seconds >= (_SETTLED_SECONDS if settled else _REFIT_SECONDS):
             self._unfitted_seconds = 0.0
             # Delays only ever add time, so of two samples the faster is believed.
             typical = [sorted(each)[(len(each) - 1) // 2] for each in self._samples.values()]

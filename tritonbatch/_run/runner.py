@@ -28,8 +28,9 @@ from .job import Job, Log, Piece
 from .preparation import Preparation
 from .stats import Stats
 
-# Asking the server about a request takes about 55 us. It may add 2% to the work it could spare.
-_WORTH_ASKING_SECONDS = 50 * 55e-6
+# Asking the server about a request takes a round trip, and the first must wake a sleeping thread.
+_ASK_SECONDS, _WAKE_SECONDS = 55e-6, 225e-6
+_ASK_SHARE = 0.02  # that it may add to the work it could spare
 _LONG_WAIT_SECONDS = 0.05  # after which it is asked anyway, unless the call is a large one
 
 
@@ -140,7 +141,7 @@ class Runner:
         waited = time.perf_counter() - call[0].job.arrived
         if seconds is not None and waited >= _LONG_WAIT_SECONDS:
             seconds += waited
-        if seconds is None or seconds >= _WORTH_ASKING_SECONDS * len(call):
+        if seconds is None or seconds * _ASK_SHARE >= _WAKE_SECONDS + _ASK_SECONDS * len(call):
             for job in dict.fromkeys(piece.job for piece in call):
                 if job.error is None and is_cancelled(job):
                     job.fail("CANCELLED", "the request was cancelled")
