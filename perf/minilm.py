@@ -49,7 +49,7 @@ def run() -> Iterator[Figure]:
                 ("one request at a time", mixed[0], 1, 40),
             ):
                 names = ("ours", "loop", "pad")
-                found = race({n: Load(url, n, path, callers, requests=count) for n in names}, 13)
+                found = race({n: Load(url, n, path, callers, requests=count) for n in names}, 24)
                 better = max(names[1:], key=lambda name: statistics.median(found[name]))
                 work = f"MiniLM, {work}, against the better peer ({better})"
                 yield ratio(work, found["ours"], found[better], 0.97)
