@@ -168,7 +168,6 @@ def _explained(error: BaseException, directory: Path, log: str) -> tuple[str, st
     )
     if isinstance(error, AssertionError) and str(directory) not in trace:
         text, trace = logged_error(str(error), log)
-        text = logged_error(text, log)[0]  # it may name two errors
     own = re.findall(rf'File "({re.escape(str(directory))}/[^"]+)", line (\d+)', trace)
     return text, "{}:{}: ".format(*own[-1]) if own else ""
 

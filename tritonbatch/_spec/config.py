@@ -88,6 +88,10 @@ class ModelConfig:
             ),
         )
 
+    @property
+    def has_ragged_input(self) -> bool:
+        return any(tensor.ragged and -1 in tensor.dims for tensor in self.inputs.values())
+
     def batching_advice(self) -> list[tuple[str, str]]:
         """`(key or input at fault, advice)` for each setting that defeats batching."""
         if self.max_batch_size == 0:

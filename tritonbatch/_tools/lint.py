@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import ConfigError
 from .._spec.config import ModelConfig
 from .._spec.options import OPTION_NAMES, Options, with_parameters
-from .pbtxt import ConfigFile, Finding, read_config, served_versions
+from .pbtxt import ConfigFile, Finding, read_config, served_versions, stored_versions
 from .server import ToolError
 
 
@@ -32,7 +32,7 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
         yield Finding(
             file.line_of("max_batch_size"), "it cannot be negative. Write: max_batch_size: 64"
         )
-    if not any(each.name.isdigit() for each in folder.iterdir()):
+    if not stored_versions(folder):
         yield Finding(0, f"there is no version folder. Put the model's files in {folder.name}/1/")
     name = config.get("default_model_filename") or "model.py"
     has_code = any(folder.glob(f"[0-9]*/{name}"))
@@ -52,7 +52,7 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
 def _placement(file: ConfigFile) -> Iterator[Finding]:
     config, folder = file.config, file.path.resolve().parent
     versions = served_versions(folder, config)
-    if not versions and any(each.name.isdecimal() for each in folder.iterdir()):
+    if not versions and stored_versions(folder):
         problem = "it serves no version. Write: version_policy { latest { num_versions: 1 } }"
         yield Finding(file.line_of("version_policy"), problem)
     for version in versions:

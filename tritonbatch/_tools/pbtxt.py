@@ -129,12 +129,16 @@ def read_config(directory: Path) -> ConfigFile:
     return ConfigFile(path, text, _with_numbers(config), findings)
 
 
+def stored_versions(directory: Path) -> list[int]:
+    return sorted(int(each.name) for each in directory.iterdir() if each.name.isdecimal())
+
+
 def served_versions(directory: Path, config: Mapping[str, Any]) -> list[int]:
     """The versions that the config's policy has Triton load, oldest first."""
     policy = config.get("version_policy", {})
     if "specific" in policy:
         return sorted(map(int, policy["specific"].get("versions", ())))
-    found = sorted(int(each.name) for each in directory.iterdir() if each.name.isdecimal())
+    found = stored_versions(directory)
     count = policy["latest"].get("num_versions", 0) if "latest" in policy else 1
     return found if "all" in policy else found[max(len(found) - count, 0) :]
 

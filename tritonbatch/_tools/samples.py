@@ -64,12 +64,13 @@ def generate(
     sent = [each for each in config.inputs.values() if optional or not each.optional]
     requests = []
     for index, length in enumerate(lengths):
-        turns = itertools.cycle([*lengths[index:], *lengths[:index]])
+        rotated = [*lengths[index:], *lengths[:index]]
+        turns = itertools.cycle(rotated)
         request = {}
         for tensor in sent or config.inputs.values():
             sizes = itertools.cycle([length])
             if uneven == "axes":
-                sizes = itertools.cycle([*lengths[index:], *lengths[:index]])
+                sizes = itertools.cycle(rotated)
             elif uneven and -1 in tensor.wire_dims and not _FOLLOWER.search(tensor.name):
                 sizes = itertools.cycle([next(turns)])
             shape = (*rows, *(next(sizes) if size < 0 else size for size in tensor.wire_dims))

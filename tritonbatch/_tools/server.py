@@ -266,14 +266,16 @@ def explain(log: str) -> str:
 
 
 def logged_error(message: str, log: str) -> tuple[str, str]:
-    """A client's message with its pointer to the log replaced by what stands there, and the
-    traceback that goes with it."""
-    pointer = re.search(r"see error (\w+) in the server's log", message)
-    if not pointer or f"error {pointer[1]}: " not in log:
-        return message, ""
-    entry = unescaped(log).partition(f"error {pointer[1]}: ")[2]
-    entry = re.split(r'\n"\n|tritonbatch: ', entry)[0].strip()  # up to the next record
-    return message.replace(pointer[0], entry.splitlines()[-1]), entry
+    """A client's message with each pointer to the log replaced by what stands there, and the
+    traceback that goes with the first."""
+    entries = []
+    for pointer in re.finditer(r"see error (\w+) in the server's log", message):
+        if f"error {pointer[1]}: " not in log:
+            continue
+        entry = unescaped(log).partition(f"error {pointer[1]}: ")[2]
+        entries.append(re.split(r'\n"\n|tritonbatch: ', entry)[0].strip())  # up to the next record
+        message = message.replace(pointer[0], entries[-1].splitlines()[-1])
+    return message, entries[0] if entries else ""
 
 
 def unescaped(log: str) -> str:

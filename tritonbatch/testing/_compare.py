@@ -68,9 +68,7 @@ class Comparison:
         self._tolerance = tolerance
         batcher = find_batcher(model)
         self._inputs = batcher._runner.signature.inputs if batcher else {}
-        tensors = model._config.inputs.values()
-        self._axes = [tensor.wire_dims.count(-1) for tensor in tensors]
-        self._ragged = any(tensor.ragged and -1 in tensor.dims for tensor in tensors)
+        self._axes = [tensor.wire_dims.count(-1) for tensor in model._config.inputs.values()]
         self.gaps: list[str] = []
 
     def on_samples(self, samples: Sequence[Sample]) -> str:
@@ -94,7 +92,7 @@ class Comparison:
             text = "\nWith much longer input, ".join(dict.fromkeys([faults[0], faults[-1]]))
             raise AssertionError(text + f"\n{_ADVICE}" * (": output '" not in text))
         # If a hook makes rows of one shape from all these sizes, it has nothing to pad.
-        self._compare(trial, must_pad=self._ragged or lengths is not None)
+        self._compare(trial, must_pad=self._model._config.has_ragged_input or lengths is not None)
 
         # Further input that the config allows, though the model may not.
         if any(tensor.optional for tensor in self._model._config.inputs.values()):

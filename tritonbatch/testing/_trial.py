@@ -150,7 +150,6 @@ class Trial:
         return cause
 
     def _way_out(self) -> str:
-        tensors = self._model._config.inputs.values()
-        if any(tensor.ragged and -1 in tensor.dims for tensor in tensors):
+        if self._model._config.has_ragged_input:
             return "remove allow_ragged_batch from its config"
         return "give its rows one shape, or set tb.Options(max_rows=1)"
