@@ -4,15 +4,18 @@ import contextlib
 import itertools
 import json
 import re
+import shutil
 import signal
 import subprocess
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tritonclient.grpc
+import urllib3
 
 from tritonbatch._tools.server import free_ports
 from tritonbatch.client import Client, InferenceError
@@ -129,20 +132,6 @@ def serving(command, folder):
             process.send_signal(signal.SIGINT)
 
 
-def code_blocks(page):
-    """`(language, path, code)` for each example. A first line such as "# a/b.py" gives a path."""
-    for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
-        named = re.match(r"# (\S+\.\w+)\n", code)
-        yield language, named and named[1], code
-
-
-def write_files(page, folder):
-    for _, path, code in code_blocks(page):
-        if path:
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_text(code)
-
-
 class Triton:
     """A running server that loads models on request."""
 
@@ -160,6 +149,28 @@ class Triton:
         )
         self.control.load_model(directory.name)
         return directory
+
+    @contextlib.contextmanager
+    def copy_of(self, folder):
+        """Serves a copy of a model's folder under the same name, until the block ends."""
+        directory = shutil.copytree(folder, self.server.repository / folder.name)
+        try:
+            self.control.load_model(folder.name)
+            yield directory
+        finally:
+            self.control.unload_model(folder.name)
+            until(lambda: self.state(folder.name) == "UNAVAILABLE")
+            shutil.rmtree(directory)
+
+    def state(self, name):
+        index = self.control.get_model_repository_index().models
+        return next(each.state for each in index if each.name == name)
+
+
+class Series(NamedTuple):
+    name: str
+    labels: dict
+    value: float
 
 
 class Served:
@@ -203,3 +214,12 @@ class Served:
 
     def log(self):
         return self.triton.server.log
+
+    def metrics(self):
+        """The library's series for this model on the Prometheus endpoint."""
+        text = urllib3.request("GET", f"{self.triton.server.url('metrics')}/metrics").data.decode()
+        lines = re.findall(rf'(?m)^(tritonbatch_\w+){{(.*model="{self.name}".*)}} (\S+)', text)
+        return [
+            Series(name, dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value))
+            for name, labels, value in lines
+        ]

@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
-from harness import ROOT, calls_in, code_blocks, failed, ramp, same
+from harness import calls_in, failed, ramp, same
+from pages import HOST_PAGES, code_blocks
 
 from perf.servers import pytriton
 from tritonbatch._cli.main import main
@@ -111,8 +112,9 @@ def test_other_models_keep_their_config(server):
     assert flags == [True, False]
 
 
-def test_the_example_in_the_docs(tmp_path):
-    (code,) = (code for _, path, code in code_blocks(ROOT / "docs/hosts.md") if path == "server.py")
+@pytest.mark.parametrize("page", HOST_PAGES)
+def test_the_example_in_the_docs(tmp_path, page):
+    (code,) = (code for _, path, code in code_blocks(HOST_PAGES[page]) if path == "server.py")
     code = code.replace("8000", "int(sys.argv[1])").replace("8001", "int(sys.argv[2])")
     (tmp_path / "server.py").write_text(f"import sys\n{code}")
     with (

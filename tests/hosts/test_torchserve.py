@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import urllib3
-from harness import ROOT, calls_in, ramp, write_files
+from harness import calls_in, ramp
+from pages import HOST_PAGES, write_files
 
 from perf.servers import torchserve
 
@@ -69,8 +70,10 @@ def output_fn(prediction, accept):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("torchserve")
-    write_files(ROOT / "docs/hosts.md", home)
-    models = {"docs": [home / "handler.py"]}
+    models = {}
+    for name, page in HOST_PAGES.items():
+        write_files(page, home / name)
+        models[name] = [home / name / "handler.py"]
     for name, script in SCRIPTS.items():
         models[name] = [home / f"{name}.py"]
         head = HEAD.format(calls=str(home / "calls"))
@@ -170,7 +173,8 @@ def test_an_existing_per_request_script_gets_one_call(post):
     assert calls == [[4, 2]]
 
 
-def test_the_example_in_the_docs(post):
-    (a, b, misnamed), _ = post("docs", [{"x": [[1, 2], [3]]}], [[[4, 5, 6]]], [{"y": [[1]]}])
+@pytest.mark.parametrize("page", HOST_PAGES)
+def test_the_example_in_the_docs(post, page):
+    (a, b, misnamed), _ = post(page, [{"x": [[1, 2], [3]]}], [[[4, 5, 6]]], [{"y": [[1]]}])
     assert (misnamed.status, "'x' is missing" in misnamed.json()["error"]) == (400, True)
     assert (a.json(), b.json()) == ({"total": [3, 3]}, {"total": [15]})

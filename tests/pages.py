@@ -1,0 +1,62 @@
+"""Runs the examples of a Markdown page in an empty folder."""
+
+import contextlib
+import re
+import shlex
+import subprocess
+import sys
+
+from harness import ROOT
+
+from tritonbatch.testing import assert_batched_equals_alone
+
+HOST_PAGES = {
+    "docs": ROOT / "docs" / "hosts.md",
+    "released": ROOT / "tests" / "released" / "0.1" / "snippets" / "hosts.md",
+}
+
+
+def code_blocks(page):
+    """`(language, path, code)` for each example. A first line such as "# a/b.py" gives a path."""
+    for language, code in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
+        named = re.match(r"# (\S+\.\w+)\n", code)
+        yield language, named and named[1], code
+
+
+def write_files(page, folder):
+    for _, path, code in code_blocks(page):
+        if path:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(code)
+
+
+def runnable(pages):
+    """tests/hosts runs the examples for the other servers."""
+    return [page for page in pages if page.name != "hosts.md" and any(code_blocks(page))]
+
+
+def run_examples(page, folder, command, triton):
+    write_files(page, folder)
+    blocks = list(code_blocks(page))
+    lines = [line for kind, _, code in blocks if kind == "sh" for line in code.splitlines()]
+    for words in (shlex.split(line, comments=True) for line in lines):
+        if words[0] == "make":
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        elif words[0] == "tritonbatch" and words[1] != "serve":
+            quick = ["--seconds=0.2", "--concurrency=2"] if words[1] == "bench" else []
+            status, text = command(*words[1:], *quick)
+            assert status == 0, text
+    models = sorted(folder.glob("models/*"))
+    for model in models:
+        assert_batched_equals_alone(model)
+    script = "\n".join(code for kind, path, code in blocks if kind == "python" and not path)
+    with contextlib.ExitStack() as stack:
+        for model in models:
+            if f'"{model.name}"' in script:
+                stack.enter_context(triton.copy_of(model))
+        for port, protocol in ((8000, "http"), (8001, "grpc")):
+            script = script.replace(f"127.0.0.1:{port}", triton.address(protocol))
+        if script:
+            subprocess.run([sys.executable, "-c", script], check=True)
+    if list(folder.glob("test_*.py")):
+        subprocess.run([sys.executable, "-m", "pytest", "-q", folder], check=True)

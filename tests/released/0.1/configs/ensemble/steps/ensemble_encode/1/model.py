@@ -1,0 +1,15 @@
+import torch
+
+import tritonbatch as tb
+
+
+class TritonPythonModel(tb.Model):
+    inputs = {"input_ids": tb.Input(bounds=(0, 999))}
+    outputs = {"tokens": tb.Output(like="input_ids")}
+
+    def load(self):
+        torch.manual_seed(0)
+        self.net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
+
+    def predict(self, batch):
+        return {"tokens": self.net(batch["input_ids"])}

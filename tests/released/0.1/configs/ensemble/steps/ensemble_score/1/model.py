@@ -1,0 +1,14 @@
+import torch
+
+import tritonbatch as tb
+
+
+class TritonPythonModel(tb.Model):
+    inputs = {"tokens": tb.Input(pad=0)}  # zeros add nothing to the sum below
+
+    def load(self):
+        torch.manual_seed(0)
+        self.net = torch.nn.Linear(8, 4).to(self.device).eval()  # your model goes here
+
+    def predict(self, batch):
+        return {"scores": self.net(batch["tokens"].sum(1))}

@@ -1,0 +1,17 @@
+import torch
+
+import tritonbatch as tb
+
+
+class TritonPythonModel(tb.Model):
+    inputs = {"input_ids": tb.Input(pad=0, mask="mask", bounds=(0, 999))}
+    outputs = {"tokens": tb.Output(like="input_ids")}
+
+    def load(self):
+        torch.manual_seed(0)
+        self.net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
+
+    def predict(self, batch):
+        tokens = self.net(batch["input_ids"])
+        mask = batch["mask"][..., None]  # whatever mixes positions must leave the padding out
+        return {"tokens": tokens, "embedding": (tokens * mask).sum(1) / mask.sum(1).clamp(min=1)}
