@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EDITABLE := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build
+SOURCES := $(filter-out csrc/third_party/%,$(shell find csrc -type f))
 
 .PHONY: install demo test lint format sanitize test-hosts test-gpu perf perf-gpu
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml requirements-dev.txt CMakeLists.txt $(wildcard csrc/*) \
+$(VENV)/installed: pyproject.toml requirements-dev.txt CMakeLists.txt $(SOURCES) \
 		$(shell find configs -type f -not -name '*.pyc')
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt
@@ -25,12 +26,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/*
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
 
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i csrc/*
+	$(BIN)/clang-format -i $(SOURCES)
 
 # The kernel tests, against a build with ASan and UBSan. Python itself leaks by design.
 sanitize: install
@@ -61,7 +62,7 @@ test-gpu: build/gpu/built
 perf-gpu: build/gpu/built
 	cd build/gpu && $(OWN_PYTHON) -m perf.gpu
 
-build/gpu/built: CMakeLists.txt $(wildcard csrc/* perf/*.py) $(shell find tritonbatch -name '*.py')
+build/gpu/built: CMakeLists.txt $(SOURCES) $(wildcard perf/*.py) $(shell find tritonbatch -name '*.py')
 	cmake -S . -B build/gpu/cmake -DCMAKE_BUILD_TYPE=Release -DTRITONBATCH_CUDA=ON \
 		-DPython_EXECUTABLE=$(OWN_PYTHON) \
 		-Dpybind11_DIR="$$($(PYTHON) -m pybind11 --cmakedir)"

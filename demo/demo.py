@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc as triton
 
-from tritonbatch._tools.server import Server, ToolError
+from tritonbatch._cli.tools.server import Server
+from tritonbatch._errors import ToolError
 from tritonbatch.client import Client
 
 HERE = Path(__file__).parent

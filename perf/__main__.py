@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from tritonbatch._tools.report import table
+from tritonbatch._cli.tools.report import table
 
 from .rounds import HEADING, Figure, progress
 

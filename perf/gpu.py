@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 import tritonbatch as tb
+from tritonbatch._cli.tools.report import table
 from tritonbatch._run.hooks import Hooks
 from tritonbatch._run.inline import run_inline
 from tritonbatch._run.job import Job, Link
 from tritonbatch._run.runner import Runner
 from tritonbatch._spec.config import ModelConfig
-from tritonbatch._tools.report import table
 
 from .kernel import MASKED, numpy_loop, token_requests, torch_padding
 from .rounds import HEADING, Figure, rates, ratio

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import urllib3
 
-from tritonbatch._tools.perf_analyzer import Load
+from tritonbatch._cli.tools.perf_analyzer import Load
 
 from .rounds import Figure, interleave, mixed_lengths, ratio
 from .servers import PYTRITON_HEADERS, pytriton, torchserve

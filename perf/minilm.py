@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterator
 
-from tritonbatch._tools.perf_analyzer import Load
-from tritonbatch._tools.samples import draw_lengths
+from tritonbatch._cli.tools.perf_analyzer import Load
+from tritonbatch.testing._samples import draw_lengths
 
 from .rounds import Figure, mixed_lengths, ratio
 from .serving import add_model, input_file, race, require_same_answers, serve, token_rows, workspace

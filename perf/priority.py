@@ -12,8 +12,8 @@ import numpy as np
 import tritonclient.grpc as triton
 import urllib3
 
-from tritonbatch._tools.perf_analyzer import Load, measure
-from tritonbatch._tools.server import Server
+from tritonbatch._cli.tools.perf_analyzer import Load, measure
+from tritonbatch._cli.tools.server import Server
 from tritonbatch.client import Client
 
 from .rounds import Figure, interleave, progress, ratio

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tritonbatch._tools.perf_analyzer import Load
-from tritonbatch._tools.samples import generate
+from tritonbatch._cli.tools.perf_analyzer import Load
 from tritonbatch.client import Client
+from tritonbatch.testing._samples import generate
 
 from .decoding import photos
 from .rounds import Figure, mixed_lengths, ratio

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import urllib3
 
-from tritonbatch._tools.server import LOOPBACK, free_ports, with_library_path
+from tritonbatch._cli.tools.server import LOOPBACK, free_ports, with_library_path
 
 TOKEN = "local-benchmark"
 # PyTriton asks for its token on the statistics calls that perf_analyzer makes.

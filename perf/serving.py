@@ -14,9 +14,9 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from tritonbatch._tools import perf_analyzer
-from tritonbatch._tools.perf_analyzer import Load
-from tritonbatch._tools.server import Server
+from tritonbatch._cli.tools import perf_analyzer
+from tritonbatch._cli.tools.perf_analyzer import Load
+from tritonbatch._cli.tools.server import Server
 from tritonbatch.client import Client
 
 from .rounds import interleave, progress

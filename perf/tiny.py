@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tritonbatch._tools.perf_analyzer import Load
+from tritonbatch._cli.tools.perf_analyzer import Load
 
 from .rounds import Figure, mixed_lengths, ratio
 from .servers import PYTRITON_HEADERS, pytriton

@@ -29,7 +29,7 @@ def pytest_configure(config):
 def triton(tmp_path_factory):
     from harness import SERVER_FLAGS, Triton
 
-    from tritonbatch._tools.server import Server
+    from tritonbatch._cli.tools.server import Server
 
     with Server(tmp_path_factory.mktemp("repository"), flags=SERVER_FLAGS) as server:
         yield Triton(server)

@@ -17,7 +17,7 @@ import numpy as np
 import tritonclient.grpc
 import urllib3
 
-from tritonbatch._tools.server import free_ports
+from tritonbatch._cli.tools.server import free_ports
 from tritonbatch.client import Client, InferenceError
 from tritonbatch.testing import Request
 

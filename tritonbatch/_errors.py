@@ -33,3 +33,7 @@ class ForwardedError(Exception):
         super().__init__(message)
         self.model = model
         self.code = code
+
+
+class ToolError(Exception):
+    """A problem that the user of a command can mend. It is shown without a traceback."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import Served, failed, model_files, ramp, same
 
-from tritonbatch._tools.server import free_ports
+from tritonbatch._cli.tools.server import free_ports
 from tritonbatch.client import AsyncClient, Client, InferenceError
 
 BODY = """

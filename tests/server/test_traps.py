@@ -13,8 +13,8 @@ import pytest
 import tritonclient.grpc as grpc
 from harness import GATHER, ROOT, SERVER_FLAGS, Served, Triton, failed, model_files, ramp, same
 
+from tritonbatch._cli.tools import server as servers
 from tritonbatch._spec.dtypes import BF16
-from tritonbatch._tools import server as servers
 from tritonbatch.client._arrays import wire_dtype
 from tritonbatch.testing import Request
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 from harness import ROOT, model_files, write_model
 
-from tritonbatch._tools import perf_analyzer
-from tritonbatch._tools.server import ToolError
+from tritonbatch._cli.tools import perf_analyzer
+from tritonbatch._errors import ToolError
 
 QUICK = ("--seconds", "0.4")
 

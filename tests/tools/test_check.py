@@ -7,10 +7,10 @@ import pytest
 import tritonclient.grpc as grpc
 from harness import model_files, write_model
 
+from tritonbatch._cli.tools import environment
 from tritonbatch._spec.config import ModelConfig
-from tritonbatch._tools import environment
-from tritonbatch._tools.samples import read_samples
 from tritonbatch.testing import LocalModel, assert_batched_equals_alone
+from tritonbatch.testing._samples import read_samples
 
 CONFIG = """# input "x", in a comment
 backend: "python"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from harness import model_files, port_flags, serving, until, write_model
 
-from tritonbatch._tools.server import Server
+from tritonbatch._cli.tools.server import Server
 from tritonbatch.client import Client
 
 SERVE = [sys.executable, "-m", "tritonbatch", "serve", "models", "--disable-auto-complete-config"]

@@ -10,7 +10,7 @@ import pytest
 from harness import GATHER, ROOT, Served
 from PIL import Image
 
-from tritonbatch._tools.samples import generate
+from tritonbatch.testing._samples import generate
 
 TEMPLATES = sorted(each.name for each in (ROOT / "configs").iterdir())
 

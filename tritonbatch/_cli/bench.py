@@ -18,10 +18,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._tools.server import Server, ToolError, logged_error
+from .._errors import ToolError
+from .tools.server import Server, logged_error
 
 if TYPE_CHECKING:
-    from .._tools.perf_analyzer import Load, Result
+    from .tools.perf_analyzer import Load, Result
 
 
 def _counts(text: str) -> list[int]:
@@ -103,7 +104,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def _serving(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, list[str]]]:
     """The URL, and the models' names there."""
-    from .._tools.pbtxt import read_config
+    from ..testing._pbtxt import read_config
 
     if options.url:
         yield options.url, options.models
@@ -143,9 +144,9 @@ def _serving(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, 
 def _first_load(options: argparse.Namespace, url: str, model: str, path: Path) -> "Load":
     """Writes the model's input, and makes sure that the model answers it."""
     from .._spec.config import ERROR_OUTPUT
-    from .._tools import samples
-    from .._tools.perf_analyzer import Load, write_input
     from ..client import Client, InferenceError
+    from ..testing import _samples as samples
+    from .tools.perf_analyzer import Load, write_input
 
     headers = dict(options.header)
     try:
@@ -202,7 +203,8 @@ def _rows(points: list[list[list["Result"]]]) -> list[list[str]]:
 
 
 def run(options: argparse.Namespace) -> int:
-    from .._tools import perf_analyzer, report, samples
+    from ..testing import _samples as samples
+    from .tools import perf_analyzer, report
 
     samples.draw_lengths(options.lengths, 1)
     if options.samples and not options.samples.exists():

@@ -14,7 +14,8 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._tools.server import ToolError, logged_error
+from .._errors import ToolError
+from .tools.server import logged_error
 
 if TYPE_CHECKING:
     from .._spec.config import ModelConfig
@@ -57,7 +58,8 @@ class _Check:
     def model(self, directory: Path, given: bool = True) -> None:
         """`given` tells whether the command's samples are meant for this model."""
         from .._spec.config import ModelConfig
-        from .._tools import environment, lint, pbtxt
+        from ..testing import _pbtxt as pbtxt
+        from .tools import environment, lint
 
         self._seen.add(directory.resolve())
         path = directory / "config.pbtxt"
@@ -102,7 +104,7 @@ class _Check:
 
     def _input(self, config: "ModelConfig") -> tuple[list[Any] | None, list[int] | None]:
         """The user's samples, or the user's lengths for generated ones."""
-        from .._tools.samples import draw_lengths, read_samples
+        from ..testing._samples import draw_lengths, read_samples
 
         path, lengths = self.options.samples, self.options.lengths
         samples = read_samples(path, config) if path else None

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from .._tools.server import ToolError
+from .._errors import ToolError
 from . import bench, check, new, serve
 
 _COMMANDS = {"new": new, "check": check, "serve": serve, "bench": bench}

@@ -9,7 +9,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from .._tools.server import ToolError
+from .._errors import ToolError
 
 
 def _templates() -> dict[str, Path]:

@@ -10,7 +10,8 @@ import re
 import sys
 from pathlib import Path
 
-from .._tools.server import Server, ToolError, unescaped
+from .._errors import ToolError
+from .tools.server import Server, unescaped
 
 _RECORD = re.compile(r"([IWE])\d{4} \S+ \d+ \S+\] ")
 _HARMLESS = re.compile(r"CUDA|Cuda|cuda|NVML|DCGM|pinned system memory")

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from .._spec.dtypes import dtype_of
-from .._tools.samples import generate, read_samples
 from ._difference import parts_of
 from ._local import LocalModel
+from ._samples import generate, read_samples
 from ._trial import Sample, Trial, find_batcher
 
 _LENGTHS = (5, 12, 9, 31, 20, 7)

@@ -15,10 +15,10 @@ import torch
 
 from .._spec.config import LEVEL_PARAMETER, ModelConfig, reshaped
 from .._spec.dtypes import BF16, dtype_of
-from .._tools.pbtxt import read_config, served_versions
 from ..client import InferenceError
 from ..client._arrays import Arrays, to_requests, to_result, wire_dtype
 from . import _backend
+from ._pbtxt import read_config, served_versions
 
 _ANSWER_SECONDS = 600
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._spec.config import ModelConfig
-from .._spec.dtypes import BYTES
+from ..._spec.config import ModelConfig
+from ..._spec.dtypes import BYTES
 from .server import embedded_root
 
 _BASE_BYTES = 1 << 20  # what Triton reserves for each instance at first

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 
-from .server import ToolError
+from .._errors import ToolError
 
 _TYPOGRAPHY = str.maketrans(
     {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\xa0": " "}

@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._errors import ConfigError
-from .._spec.config import ModelConfig
-from .._spec.options import OPTION_NAMES, Options, with_parameters
-from .pbtxt import ConfigFile, Finding, read_config, served_versions, stored_versions
-from .server import ToolError
+from ..._errors import ConfigError, ToolError
+from ..._spec.config import ModelConfig
+from ..._spec.options import OPTION_NAMES, Options, with_parameters
+from ...testing._pbtxt import ConfigFile, Finding, read_config, served_versions, stored_versions
 
 
 def lint(file: ConfigFile) -> list[Finding]:

@@ -17,14 +17,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from ..._errors import ToolError
+
 LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = 20
 _STUCK = "Failed to preinitialize Python stub"  # after this, the server waits for ever
 _SERVICES = ("http", "grpc", "metrics")
-
-
-class ToolError(Exception):
-    """A problem that the user of a command can mend. It is shown without a traceback."""
 
 
 def embedded_root() -> Path | None:
@@ -251,7 +249,7 @@ def explain(log: str) -> str:
             for frame in re.findall(r"(\S+\.py)\((\d+)\)", frames)
             if "-packages/" not in frame[0]
         ]
-        own = [frame for frame in own if Path(__file__).parents[1] not in Path(frame[0]).parents]
+        own = [frame for frame in own if Path(__file__).parents[2] not in Path(frame[0]).parents]
         where = " ({}, line {})".format(*own[0]) if own else ""
         reasons.append(f"{model}: {message.removeprefix('Internal: ').strip()[:1000]}{where}")
     reasons += re.findall(rf"{_STUCK}: (.*?)\"?\n", log)

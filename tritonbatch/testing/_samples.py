@@ -10,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from .._errors import ToolError
 from .._spec.config import ModelConfig, TensorConfig
 from .._spec.declarations import Input
 from .._spec.dtypes import BYTES
 from ..client._arrays import Arrays, to_requests, wire_dtype
-from .pbtxt import decode_text
-from .server import ToolError
+from ._pbtxt import decode_text
 
 _WORDS = ["the", "river", "city", "opens", "old", "market", "near", "every", "winter", "train"]
 _FOLLOWER = re.compile("mask|type|segment|position", re.IGNORECASE)

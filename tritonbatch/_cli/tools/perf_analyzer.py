@@ -19,11 +19,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._spec.config import LEVEL_PARAMETER, ModelConfig
-from .._spec.dtypes import BF16, BYTES
-from ..client._arrays import Arrays
-from ..client._protocols import Address
-from .server import ToolError, embedded_libraries, with_library_path
+from ..._errors import ToolError
+from ..._spec.config import LEVEL_PARAMETER, ModelConfig
+from ..._spec.dtypes import BF16, BYTES
+from ...client._arrays import Arrays
+from ...client._protocols import Address
+from .server import embedded_libraries, with_library_path
 
 # The last wheel of tritonclient that holds a perf_analyzer for glibc 2.35.
 _WHEEL = "tritonclient==2.51.0"

@@ -1,0 +1,1 @@
+"""What the commands are built from: a server, perf_analyzer, config checks and reports."""

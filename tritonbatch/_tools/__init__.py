@@ -1,1 +1,0 @@
-"""What the commands are made of: a local server, config files, sample data and load tests."""
