@@ -21,18 +21,26 @@ struct Extent {
 // Budgets for one call, counting padding and filler rows.
 struct Limits {
   double rows, elements, bytes;
-  Shape allowed_rows;
+  Shape allowed_rows, allowed_lengths;
 };
 
-// Seconds for a call: fixed + linear * elements + quadratic * elements * elements per row.
-using Cost = std::array<double, 3>;
+// What a call costs; see `Cost` in tritonbatch/_plan/cost.py.
+struct Cost {
+  double fixed, linear, quadratic, crowding;
+  bool padding_is_free;
+};
 
 // The size of one call. Doubles cannot overflow, and are exact as far as any budget reaches.
 struct Load {
   double rows = 0, elements = 0, largest = 0, bytes = 0, real = 0;
 
   double seconds(const Cost& cost) const {
-    return cost[0] + elements * (cost[1] + cost[2] * elements / rows);
+    const double paid = cost.padding_is_free ? real : elements;
+    return cost.fixed + paid * (cost.linear + paid * (cost.quadratic / rows + cost.crowding));
+  }
+  // How much of the tighter of the two budgets for memory the call takes.
+  double share(const Limits& limits) const {
+    return std::max(largest / limits.elements, bytes / limits.bytes);
   }
   bool within(const Limits& limits) const {
     return rows <= limits.rows && largest <= limits.elements && bytes <= limits.bytes;
@@ -151,7 +159,8 @@ class Cutter {
     group.rows = plus(group.rows, rows);
     group.real += width(size) * rows;
     for (size_t k = 0; k < axes_; ++k) {
-      group.longest[k] = std::max(group.longest[k], static_cast<double>(size[k]));
+      const auto padded = static_cast<double>(round_up(limits_.allowed_lengths, size[k]));
+      group.longest[k] = std::max(group.longest[k], padded);
       group.total[k] += static_cast<double>(size[k]) * rows;
     }
   }

@@ -9,7 +9,7 @@ namespace tb {
 
 struct Field {
   py::str name;
-  py::dtype storage;  // of the result; 16-bit integers stand in for BF16
+  py::dtype storage;  // of the result
   char kind;
   Shape dims;  // without the rows; -1 marks a variable axis
   py::array pad_value;
@@ -119,7 +119,7 @@ inline py::list inspect(const std::vector<Field>& fields, const py::list& reques
     size_t at = 0;
     for (size_t i = 0; i < fields.size(); ++i) {
       for (const int axis : fields[i].variable) {
-        size[at++] = round_up(fields[i].allowed, views[i].shape[axis]);
+        size[at++] = views[i].shape[axis];
       }
     }
     results.append(py::make_tuple(views.at(0).shape[0], size));

@@ -3,6 +3,8 @@
 
 #include "cuts.hpp"
 #include "device_kernel.hpp"
+#include "exchange.hpp"
+#include "objects.hpp"
 #include "split.hpp"
 #include "stage.hpp"
 
@@ -26,19 +28,19 @@ void add_field(Fields& fields, py::str name, char kind, Shape dims, py::array pa
   fields.all.push_back(std::move(field));
 }
 
-// The rows and variable sizes of a list of objects with `rows` and `size` attributes.
+// The rows and variable sizes of a list of objects with `count` and `size` attributes.
 struct Items {
   Shape sizes;
   std::vector<Item> all;
 
   Items(const Cutter& cutter, const py::list& objects) : sizes(objects.size() * cutter.axes()) {
-    static const py::handle kRows = PyUnicode_InternFromString("rows");
+    static const py::handle kCount = PyUnicode_InternFromString("count");
     static const py::handle kSize = PyUnicode_InternFromString("size");
     all.reserve(objects.size());
     int64_t* next = sizes.data();
     for (const py::handle object : objects) {
       const py::tuple size = object.attr(kSize);
-      all.push_back({object.attr(kRows).cast<int64_t>(), next});
+      all.push_back({object.attr(kCount).cast<int64_t>(), next});
       if (size.size() != cutter.axes() || all.back().rows < 1) throw py::value_error("bad item");
       for (const py::handle length : size) *next++ = length.cast<int64_t>();
     }
@@ -53,13 +55,6 @@ void simulate(uintptr_t blocks, int64_t count, uintptr_t axes, int64_t largest_b
                  grid, row, thread);
     }
   }
-}
-
-// To DLPack, a tensor without strides is dense.
-void drop_strides(const py::handle capsule) {
-  auto* tensor = static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (!tensor) throw py::error_already_set();
-  tensor->strides = nullptr;
 }
 
 void bind_tensors(py::module_& module) {
@@ -91,33 +86,47 @@ void bind_tensors(py::module_& module) {
       .def("write", &Stage::write, "buffer"_a.noconvert(), "address"_a);
   module.def("survey", survey, "requests"_a);
   module.def("split", split, "array"_a, "shapes"_a, "left"_a, "flat"_a, "wanted"_a, "borrow"_a);
-  module.def("drop_strides", drop_strides, "capsule"_a);
   module.def("simulate", simulate, "blocks"_a, "count"_a, "axes"_a, "largest_bytes"_a);
   module.def("set_threads", [](int64_t threads) { copy_threads = threads; }, "threads"_a);
 }
 
+void bind_values(py::module_& module) {
+  module.def("from_dlpack", from_dlpack, "capsule"_a, "bfloat16"_a);
+  module.def("to_dlpack", to_dlpack, "array"_a);
+  module.def("drop_strides", drop_strides, "capsule"_a);
+  module.def("to_bytes", to_bytes, "objects"_a);
+  module.def(
+      "copy_value", [](py::handle value, py::handle other) { return Copier(other).copy(value); },
+      "value"_a, "copy_other"_a);
+  module.def("serialise", serialise, "value"_a);
+  module.def("measure_json", measure_json, "text"_a);
+}
+
 void bind_planning(py::module_& module) {
   py::class_<Cutter>(module, "Cutter")
-      .def(py::init([](const std::vector<std::tuple<double, int, double, bool>>& inputs,
-                       double rows, double elements, double bytes, Shape allowed_rows) {
-             std::vector<Extent> extents;
-             for (const auto& [fixed, axes, size, packed] : inputs) {
-               extents.push_back({fixed, axes, size, packed});
-             }
-             return Cutter(extents, {rows, elements, bytes, allowed_rows});
-           }),
-           "inputs"_a, "rows"_a, "elements"_a, "bytes"_a, "allowed_rows"_a)
+      .def(
+          py::init([](const std::vector<std::tuple<double, int, double, bool>>& inputs, double rows,
+                      double elements, double bytes, Shape allowed_rows, Shape allowed_lengths) {
+            std::vector<Extent> extents;
+            for (const auto& [fixed, axes, size, packed] : inputs) {
+              extents.push_back({fixed, axes, size, packed});
+            }
+            return Cutter(extents, {rows, elements, bytes, allowed_rows, allowed_lengths});
+          }),
+          "inputs"_a, "rows"_a, "elements"_a, "bytes"_a, "allowed_rows"_a, "allowed_lengths"_a)
       .def(
           "load",
           [](const Cutter& self, const py::list& items) {
             const Load load = self.load(Items(self, items).all);
-            return py::make_tuple(load.rows, load.elements, load.real, load.within(self.limits()));
+            return py::make_tuple(load.rows, load.elements, load.real, load.share(self.limits()),
+                                  load.within(self.limits()));
           },
           "items"_a)
       .def(
           "cut",
-          [](const Cutter& self, const py::list& items, const Cost& cost, double most_elements,
-             double most_seconds) {
+          [](const Cutter& self, const py::list& items, const std::array<double, 5>& terms,
+             double most_elements, double most_seconds) {
+            const Cost cost{terms[0], terms[1], terms[2], terms[3], terms[4] != 0};
             return self.cut(Items(self, items).all, cost, most_elements, most_seconds);
           },
           "items"_a, "cost"_a, "most_elements"_a, "most_seconds"_a);
@@ -128,5 +137,6 @@ void bind_planning(py::module_& module) {
 
 PYBIND11_MODULE(_kernel, module) {
   tb::bind_tensors(module);
+  tb::bind_values(module);
   tb::bind_planning(module);
 }

@@ -6,21 +6,23 @@
 #include <forward_list>
 #include <string>
 
-#include "dlpack.hpp"
 #include "table.hpp"
+#include "third_party/dlpack.h"
 
 namespace tb {
 
 namespace py = pybind11;
 
 constexpr char kBfloatKind = 'E';
+constexpr char kKindsByCode[] = "iuf?E?b";  // The kind for each of DLPack's type codes.
+constexpr char kCapsuleName[] = "dltensor";
 
 struct View : Source {
   char kind;            // NumPy's letter, kBfloatKind, or '?' for a type that cannot be batched
   int32_t device_type;  // 0 for a NumPy array
   int32_t device_id;
 
-  bool on_host() const { return device_type != dlpack::kCuda; }
+  bool on_host() const { return device_type != kDLCUDA; }
 };
 
 inline std::string type_name(char kind, int64_t itemsize) {
@@ -92,27 +94,33 @@ class Viewer {
         0};
   }
 
-  dlpack::Tensor describe(py::handle value) {
+  DLTensor describe(py::handle value) {
+    if (void* found = pointer(value, kCapsuleName)) {
+      return static_cast<DLManagedTensor*>(found)->dl_tensor;
+    }
     const py::handle type = py::type::handle_of(value);
     if (!type.is(type_)) {
       type_ = type;
       is_neg_ = py::getattr(type, "is_neg", py::none());
       const py::object api = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
-      exchange_ = static_cast<const dlpack::Exchange*>(pointer(api, "dlpack_exchange_api"));
+      exchange_ = static_cast<const DLPackExchangeAPI*>(pointer(api, "dlpack_exchange_api"));
     }
     // torch can negate a view by a flag, which DLPack does not carry.
     if (!is_neg_.is_none() && is_neg_(value).ptr() == Py_True) {
       throw py::type_error("expected a tensor whose negation is resolved");
     }
-    if (exchange_ && exchange_->major == 1 && exchange_->describe) {
-      dlpack::Tensor tensor;
-      if (exchange_->describe(value.ptr(), &tensor) != 0) throw py::error_already_set();
+    if (exchange_ && exchange_->header.version.major == DLPACK_MAJOR_VERSION &&
+        exchange_->dltensor_from_py_object_no_sync) {
+      DLTensor tensor;
+      if (exchange_->dltensor_from_py_object_no_sync(value.ptr(), &tensor) != 0) {
+        throw py::error_already_set();
+      }
       return tensor;
     }
     if (py::hasattr(value, "__dlpack__")) {
       owners_.push_back(value.attr("__dlpack__")());
-      if (void* found = pointer(owners_.back(), "dltensor")) {
-        return *static_cast<dlpack::Tensor*>(found);
+      if (void* found = pointer(owners_.back(), kCapsuleName)) {
+        return static_cast<DLManagedTensor*>(found)->dl_tensor;
       }
     }
     throw py::type_error(std::string("expected an array or a tensor, got ") +
@@ -125,15 +133,15 @@ class Viewer {
   }
 
   View from_dlpack(py::handle value) {
-    const dlpack::Tensor tensor = describe(value);
-    const int32_t device = tensor.device_type;
-    if (device != dlpack::kCpu && device != dlpack::kCuda && device != dlpack::kCudaHost) {
+    const DLTensor tensor = describe(value);
+    const int32_t device = tensor.device.device_type;
+    if (device != kDLCPU && device != kDLCUDA && device != kDLCUDAHost) {
       throw py::type_error("expected a tensor on the CPU or a CUDA device");
     }
-    const int64_t itemsize = tensor.bits / 8;
-    const bool plain = tensor.lanes == 1 && tensor.code <= dlpack::kBool && itemsize > 0;
-    const char kind = plain && itemsize <= 8 ? "iuf?E?b"[tensor.code] : '?';
-    const int rank = tensor.rank;
+    const int64_t itemsize = tensor.dtype.bits / 8;
+    const bool plain = tensor.dtype.lanes == 1 && tensor.dtype.code <= kDLBool && itemsize > 0;
+    const char kind = plain && itemsize <= 8 ? kKindsByCode[tensor.dtype.code] : '?';
+    const int rank = tensor.ndim;
     Shape& sizes = sizes_.emplace_front(2 * rank);
     int64_t dense = itemsize;
     for (int i = rank - 1; i >= 0; --i) {
@@ -146,7 +154,7 @@ class Viewer {
     return {{data + tensor.byte_offset, sizes.data(), sizes.data() + rank, rank, itemsize},
             kind,
             device,
-            tensor.device_id};
+            tensor.device.device_id};
   }
 
   std::vector<py::object> owners_;
@@ -157,7 +165,7 @@ class Viewer {
   int64_t itemsize_ = 0;
   py::handle type_;
   py::object is_neg_;
-  const dlpack::Exchange* exchange_ = nullptr;
+  const DLPackExchangeAPI* exchange_ = nullptr;
 };
 
 }  // namespace tb

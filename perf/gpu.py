@@ -12,10 +12,10 @@ import torch
 
 import tritonbatch as tb
 from tritonbatch._cli.tools.report import table
-from tritonbatch._run.hooks import Hooks
-from tritonbatch._run.inline import run_inline
-from tritonbatch._run.job import Job, Link
-from tritonbatch._run.runner import Runner
+from tritonbatch._engine.definition import Definition, Hooks
+from tritonbatch._engine.inline import run_inline
+from tritonbatch._engine.loop import Engine
+from tritonbatch._engine.records import Request, Server
 from tritonbatch._spec.config import ModelConfig
 
 from .kernel import MASKED, numpy_loop, token_requests, torch_padding
@@ -35,17 +35,18 @@ def race(**functions: Callable[[], Any]) -> dict[str, list[float]]:
     return rates(waited, 11, 0.3) if REAL else rates(waited, 2, 0.01)
 
 
-def runner_for(predict: Callable[..., Any], output: dict[str, Any]) -> Callable[..., list[Any]]:
+def engine_for(predict: Callable[..., Any], output: dict[str, Any]) -> Callable[..., list[Any]]:
     """What `execute` does between reading the requests and building the responses."""
     ids = {"name": "x", "data_type": "TYPE_INT64", "dims": [-1], "allow_ragged_batch": True}
     config = ModelConfig.read({"max_batch_size": 64, "input": [ids], "output": [output]})
     outputs = {"y": tb.Output(like="x" if -1 in output["dims"] else None)}
-    runner = Runner(config, Hooks(predict=predict), MASKED, outputs, None, DEVICE)
+    definition = Definition(config, Hooks(predict=predict), MASKED, outputs, None, DEVICE)
+    engine = Engine(definition, Server(copies_outputs=True))
 
-    def execute(requests: list[dict[str, np.ndarray]]) -> list[Any]:
-        jobs = [Job(None, request) for request in requests]
-        run_inline(runner, jobs, Link(copies=True))
-        return [job.outputs["y"] for job in jobs]
+    def execute(sent: list[dict[str, np.ndarray]]) -> list[Any]:
+        requests = [Request(None, inputs, 0.0, {}) for inputs in sent]
+        responses = run_inline(engine, requests)
+        return [responses[request].outputs["y"] for request in requests]
 
     return execute
 
@@ -53,7 +54,7 @@ def runner_for(predict: Callable[..., Any], output: dict[str, Any]) -> Callable[
 def round_trip() -> Iterator[Figure]:
     requests = token_requests(64)
     rows = [request["x"][0] for request in requests]
-    execute = runner_for(
+    execute = engine_for(
         lambda batch: {"y": batch["x"]}, {"name": "y", "data_type": "TYPE_INT64", "dims": [-1]}
     )
 
@@ -121,7 +122,7 @@ def encoder() -> Iterator[Figure]:
     requests = token_requests(64)
     rows = [request["x"][0] for request in requests]
     output = {"name": "y", "data_type": "TYPE_FP32", "dims": [width]}
-    execute = runner_for(lambda batch: {"y": embed(batch["x"], batch["mask"])}, output)
+    execute = engine_for(lambda batch: {"y": embed(batch["x"], batch["mask"])}, output)
 
     def loop() -> list[np.ndarray]:
         return [embed(torch.from_numpy(row[None]).to(DEVICE)).cpu().numpy() for row in rows]

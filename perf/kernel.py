@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import tritonbatch as tb
 from tritonbatch import _kernel
+from tritonbatch._plan.cost import Cost
 
 from .rounds import Figure, mixed_lengths, rates, ratio
 
@@ -121,13 +122,13 @@ def run() -> Iterator[Figure]:
         lambda: kept.append(tb.collate(next(turns))),
         lambda: tb.collate(wide),
     )
-    cutter = _kernel.Cutter([(1, 1, 8, False)], np.inf, np.inf, np.inf, [])
-    items = [SimpleNamespace(rows=1, size=(length,)) for length in mixed_lengths(10_000)]
+    cutter = _kernel.Cutter([(1, 1, 8, False)], np.inf, np.inf, np.inf, [], [])
+    items = [SimpleNamespace(count=1, size=(length,)) for length in mixed_lengths(10_000)]
     few = items[:1000]
     yield growth(
         "time to plan ten times the rows",
-        lambda: cutter.cut(few, (2e-3, 2e-4, 0), np.inf, np.inf),
-        lambda: cutter.cut(items, (2e-3, 2e-4, 0), np.inf, np.inf),
+        lambda: cutter.cut(few, Cost(2e-3, 2e-4), np.inf, np.inf),
+        lambda: cutter.cut(items, Cost(2e-3, 2e-4), np.inf, np.inf),
     )
     code = "from perf.kernel import extra_memory; print(extra_memory())"
     peak = float(subprocess.check_output([sys.executable, "-c", code]))

@@ -29,7 +29,7 @@ GATHER = "max_queue_delay_microseconds: 250000"
 _SOURCE = """
 import json, os, time
 from pathlib import Path
-import numpy as np, torch
+import numpy as np{torch}
 import tritonbatch as tb
 
 HERE = Path(__file__).parents[1]
@@ -69,7 +69,8 @@ def model_files(
     if "instance_group" not in extra:
         lines.append("instance_group { kind: KIND_CPU }")
     body = textwrap.indent(textwrap.dedent(body), "    ")
-    return "\n".join([*lines, extra, ""]), _SOURCE.format(base=base, body=body)
+    source = _SOURCE.format(base=base, body=body, torch=", torch" * ("torch" in body))
+    return "\n".join([*lines, extra, ""]), source
 
 
 def write_model(directory, config, source):

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 
 from harness import ROOT
 
@@ -48,7 +49,11 @@ def run_examples(page, folder, command, triton):
             assert status == 0, text
     models = sorted(folder.glob("models/*"))
     for model in models:
-        assert_batched_equals_alone(model)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "no sample was padded"
+            )  # An example may be that small.
+            assert_batched_equals_alone(model)
     script = "\n".join(code for kind, path, code in blocks if kind == "python" and not path)
     with contextlib.ExitStack() as stack:
         for model in models:

@@ -15,8 +15,8 @@ class OutputError(ValueError):
     """The model returned something other than it declared. The text names types and shapes only."""
 
 
-class RowCountError(OutputError):
-    """The rows do not add up. One request's data may be the cause, so halving is worth a try."""
+class RowError(OutputError):
+    """A wrong output that the data of one request may have caused, so halving is worth a try."""
 
 
 class Failure(NamedTuple):
@@ -24,6 +24,7 @@ class Failure(NamedTuple):
 
     code: str
     message: str
+    is_wrong_output: bool = False  # Whether the model returned something other than it declared.
 
 
 class ForwardedError(Exception):
@@ -37,3 +38,11 @@ class ForwardedError(Exception):
 
 class ToolError(Exception):
     """A problem that the user of a command can mend. It is shown without a traceback."""
+
+
+def text_of(error: BaseException) -> str:
+    """The text of an exception whose class is not ours, and so may fail to give one."""
+    try:
+        return str(error)
+    except Exception:
+        return type(error).__name__

@@ -3,7 +3,7 @@
 Most tests also run on the CPU, which keeps the tests themselves in order where there is no GPU.
 """
 
-import logging
+import os
 import subprocess
 import sys
 
@@ -13,12 +13,12 @@ import reference
 import torch
 
 import tritonbatch as tb
-from tritonbatch._run.hooks import Hooks
-from tritonbatch._run.inline import run_inline
-from tritonbatch._run.job import Job, Link
-from tritonbatch._run.runner import Runner
+from tritonbatch._engine.definition import Definition, Hooks
+from tritonbatch._engine.inline import run_inline
+from tritonbatch._engine.loop import Engine
+from tritonbatch._engine.records import Request, Server
 from tritonbatch._spec.config import ModelConfig
-from tritonbatch._tensors import cuda, staging
+from tritonbatch._tensors import cuda, pytorch, staging
 
 
 @pytest.fixture
@@ -44,8 +44,8 @@ def moved(requests, device):
     ]
 
 
-def model(device, predict, **options):
-    tensor = {"data_type": "TYPE_INT64", "dims": [-1], "allow_ragged_batch": True}
+def model(device, predict, dtype="INT64", **options):
+    tensor = {"data_type": f"TYPE_{dtype}", "dims": [-1], "allow_ragged_batch": True}
     config = {
         "max_batch_size": 256,
         "input": [{"name": "x", **tensor}],
@@ -53,16 +53,15 @@ def model(device, predict, **options):
     }
     inputs = {"x": tb.Input(mask="m", lengths="n", bounds=(0, 999))}
     declared = (inputs, {"y": tb.Output(like="x")}, tb.Options(plan="single", **options))
-    runner = Runner(
-        ModelConfig.read(config), Hooks(predict=predict), *declared, device, logging.getLogger()
-    )
+    definition = Definition(ModelConfig.read(config), Hooks(predict=predict), *declared, device)
+    engine = Engine(definition, Server())
 
     def execute(rows):
-        jobs = [Job(None, {"x": row}) for row in rows]
-        run_inline(runner, jobs, Link())
-        return [job.error or job.outputs["y"] for job in jobs]
+        requests = [Request(None, {"x": row}, 0.0, {}) for row in rows]
+        responses = run_inline(engine, requests)
+        return [responses[each].error or responses[each].outputs["y"] for each in requests]
 
-    execute.runner = runner
+    execute.engine = engine
     return execute
 
 
@@ -93,7 +92,7 @@ def test_host_rows_padded_on_the_device_and_the_fallback(gpu, with_kernel):
 
 
 def test_the_device_kernel_passes_its_check_at_load(gpu):
-    assert "device kernel" in model(gpu, dict).runner.device.description
+    assert "device kernel" in model(gpu, dict).engine.device.description
 
 
 @pytest.mark.parametrize("options", [{}, {"max_rows": 5}, {"keep_on_device": True, "max_rows": 1}])
@@ -132,16 +131,53 @@ def test_transfers_do_not_grow_with_the_requests(gpu):
         ]
 
 
-def test_a_real_dead_context_is_fatal(gpu):
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_bounds_hold_for_the_wide_unsigned_types(device, dtype):
+    rows = [torch.from_numpy(np.array([[1, n]], dtype)).to(device) for n in (999, 60_000)]
+    good, high = model(device, lambda batch: {"y": batch["x"]}, dtype.upper())(rows)
+    assert (good.tolist(), "holds 60000," in high.message) == ([[1, 999]], True)
+
+
+def test_a_tuple_of_tensors_is_refused(device):
+    for answer in model(device, lambda batch: {"y": tuple(batch["x"])})([np.ones((1, 2), int)] * 2):
+        assert "tuple of tensors" in answer.message
+
+
+def test_staged_batches_are_the_same_kind_of_tensor_as_the_first(device):
+    kinds = []
+    execute = model(
+        device, lambda b: kinds.append(b["x"].is_inference()) or {"y": b["x"]}, max_rows=1
+    )
+    execute(rows_of(3))
+    assert set(kinds) == {False}
+
+
+def test_a_large_batch_leaves_no_pinned_memory_behind(gpu):
+    execute = model(gpu, lambda batch: {"y": batch["x"]})
+    row = np.ones((1, staging.PINNED_BYTES // 8 + 1), np.int64)
+    assert execute([row])[0].shape == row.shape
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] <= staging.PINNED_BYTES
+
+
+@pytest.mark.parametrize("kept", ["input", "output of another model"])
+def test_a_tensor_that_triton_frees_is_copied(gpu, kept):
+    memory = torch.ones(1 << 20, device=gpu)
+    place = gpu if kept == "input" else "cpu"
+    copy = pytorch.from_capsule(pytorch.to_capsule(memory), place, copy=True)
+    pytorch.synchronize()
+    memory.zero_()
+    assert (copy.sum(), isinstance(copy, np.ndarray)) == (1 << 20, place == "cpu")
+
+
+def test_a_real_dead_context_is_fatal_for_all_and_does_not_abort_the_process(gpu):
     code = """
 import torch
-from tritonbatch._run.isolation import is_fatal
-torch.zeros(1, device="cuda")
-assert not is_fatal(RuntimeError("CUDA error: device-side assert triggered"))
-try:
-    torch.zeros(2, device="cuda")[torch.tensor([5], device="cuda")].item()
-except RuntimeError as error:
-    print("fatal:", is_fatal(error))
+from test_gpu import model, rows_of
+table = torch.zeros(5, device="cuda", dtype=torch.int64)
+execute = model("cuda", lambda batch: {"y": table[batch["x"]]}, max_rows=2)
+assert not execute.engine.device.is_lost(RuntimeError("CUDA error: device-side assert triggered"))
+print({answer.code for _ in range(2) for answer in execute(rows_of(40)[5:])})
 """
-    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "fatal: True" in ran.stdout, ran.stderr
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    ran = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert (ran.returncode, b"{'UNAVAILABLE'}" in ran.stdout) == (0, True), ran.stderr

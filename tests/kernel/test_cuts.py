@@ -6,19 +6,20 @@ from types import SimpleNamespace
 import pytest
 
 from tritonbatch import _kernel
+from tritonbatch._plan.cost import Cost
 
 INF = math.inf
 
 
 def items_of(pairs):
-    return [SimpleNamespace(rows=rows, size=(length,)) for rows, length in pairs]
+    return [SimpleNamespace(count=rows, size=(length,)) for rows, length in pairs]
 
 
 def lengths_in(plan, items):
     """For each call, its rows' lengths. Every row must be there exactly once."""
     spans = [list(zip(*call, strict=True)) for call in plan]
     rows = sorted((i, row) for call in spans for i, first, end in call for row in range(first, end))
-    assert rows == [(i, row) for i, item in enumerate(items) for row in range(item.rows)]
+    assert rows == [(i, row) for i, item in enumerate(items) for row in range(item.count)]
     return [
         [items[i].size[0] for i, first, end in call for _ in range(first, end)] for call in spans
     ]
@@ -54,8 +55,8 @@ def test_the_plan_is_as_cheap_as_brute_force(seed):
         allowed = draw.choice([(), (), (2, 4, 8)])
         limits = (draw.choice([2, 4, 8]), draw.choice([120, 200, INF]))
         items = items_of(pairs)
-        plan, total = _kernel.Cutter([(1, 1, 8, False)], *limits, INF, allowed).cut(
-            items, cost, INF, INF
+        plan, total = _kernel.Cutter([(1, 1, 8, False)], *limits, INF, allowed, ()).cut(
+            items, Cost(*cost), INF, INF
         )
         rows = [length for count, length in pairs for _ in range(count)]
         best = min(price(calls, cost, *limits, allowed) for calls in partitions(rows))
@@ -75,11 +76,18 @@ def test_many_rows_are_planned_almost_as_well_and_within_budget(max_rows):
             min(best[first] + cost[0] + (end - first) * lengths[end - 1] for first in firsts)
         )
     items = items_of(zip(itertools.repeat(1), draw.sample(lengths, len(lengths))))
-    plan, _ = _kernel.Cutter([(1, 1, 8, False)], max_rows, INF, INF, []).cut(items, cost, INF, INF)
+    plan, _ = _kernel.Cutter([(1, 1, 8, False)], max_rows, INF, INF, [], []).cut(
+        items, Cost(*cost), INF, INF
+    )
     assert price(lengths_in(plan, items), cost, max_rows) <= 1.03 * best[-1]
 
 
 def test_packed_rows_count_without_padding():
-    cutter = _kernel.Cutter([(1, 1, 8, True)], INF, 110, INF, [])
-    assert cutter.load(items_of([(2, 5), (1, 100)])) == (3, 110, 110, True)
-    assert not cutter.load(items_of([(2, 5), (1, 101)]))[3]
+    cutter = _kernel.Cutter([(1, 1, 8, True)], INF, 110, INF, [], [])
+    assert cutter.load(items_of([(2, 5), (1, 100)])) == (3, 110, 110, 1, True)
+    assert not cutter.load(items_of([(2, 5), (1, 101)]))[4]
+
+
+def test_padding_to_an_allowed_length_counts_as_padding():
+    cutter = _kernel.Cutter([(1, 1, 8, False)], INF, INF, INF, [], [64])
+    assert cutter.load(items_of([(1, 4)]))[:3] == (1, 64, 4)

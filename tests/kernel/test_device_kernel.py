@@ -4,55 +4,12 @@ import numpy as np
 import pytest
 import reference
 import torch
+from simulated_gpu import Channel
 
 import tritonbatch as tb
-from tritonbatch import _kernel
-from tritonbatch._tensors import cuda, staging
+from tritonbatch._tensors import cuda, pytorch, staging
 
 LIMIT = 2**30
-
-
-class Copy:
-    """A copy that lands only when it is awaited, as late as a device might."""
-
-    def __init__(self, target, source):
-        self.pair = (target, source)
-
-    def query(self):
-        return self.pair is None
-
-    def synchronize(self):
-        if self.pair:
-            self.pair[0].copy_(self.pair[1])
-        self.pair = None
-
-
-class Channel:
-    """Torch tensors stand for rows on the device, and NumPy arrays for rows on the host."""
-
-    device = torch.device("cpu")
-    dlpack_type = 1
-
-    def __init__(self):
-        self.buffers, self.copies, self.sizes, self.launches = [], [], [], 0
-
-    def host_buffer(self, size):
-        self.buffers.append(size)
-        return torch.full((size,), 0xAB, dtype=torch.uint8)
-
-    def send(self, target, source):
-        self.copies.append(Copy(target, source))
-        self.sizes.append(len(source))
-        return self.copies[-1]
-
-    def finish(self):
-        for copy in self.copies:
-            copy.synchronize()
-
-    def launch(self, *arguments):
-        self.finish()  # a stream runs in order
-        self.launches += 1
-        _kernel.simulate(*arguments)
 
 
 @pytest.mark.parametrize("least_saving", [0, 2**40, None], ids=["compact", "padded", "no kernel"])
@@ -86,12 +43,12 @@ def test_a_whole_call_is_one_copy_and_at_most_one_launch():
     channel = Channel()
     stager = staging.Stager(channel, channel.launch)
     batch = stager.collate(LAYOUT, tokens(*range(1, 65)), LIMIT)
-    assert (len(channel.copies), channel.launches) == (1, 0)
+    assert (len(channel.sizes), channel.launches) == (1, 0)
     base = batch["x"].untyped_storage().data_ptr()
     assert all((tensor.data_ptr() - base) % 256 == 0 for tensor in batch.values())
     mixed = [{k: torch.from_numpy(v) for k, v in each.items()} for each in tokens(5, 9)] + tokens(2)
     assert stager.collate(LAYOUT, mixed, LIMIT)["n"].tolist() == [5, 9, 2]
-    assert (len(channel.copies), channel.launches) == (2, 1)
+    assert (len(channel.sizes), channel.launches) == (2, 1)
 
 
 def test_a_batch_that_is_mostly_padding_sends_its_real_bytes_only():
@@ -99,7 +56,7 @@ def test_a_batch_that_is_mostly_padding_sends_its_real_bytes_only():
     requests = tokens(*[3] * 31, 9000)
     batch = staging.Stager(channel, channel.launch).collate(LAYOUT, requests, LIMIT)
     assert channel.sizes[0] < batch["x"].nbytes / 20
-    reference.assert_same(batch, LAYOUT.collate(requests, LIMIT))
+    reference.assert_same(batch, LAYOUT.collate(requests, LIMIT, pytorch))
 
 
 def test_buffers_are_reused_but_never_before_their_copy_has_landed():
@@ -112,7 +69,7 @@ def test_buffers_are_reused_but_never_before_their_copy_has_landed():
 
 
 def test_a_buffer_above_the_bound_is_not_kept(monkeypatch):
-    monkeypatch.setattr(staging, "KEPT_BYTES", 8192)
+    monkeypatch.setattr(staging, "PINNED_BYTES", 8192)
     channel = Channel()
     stager = staging.Stager(channel, None)
     for length in (5000, 5000, 4, 4):

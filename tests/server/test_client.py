@@ -1,13 +1,14 @@
 import asyncio
+import contextlib
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from harness import Served, failed, model_files, ramp, same
+from harness import Served, failed, model_files, ramp, same, until, write_model
 
-from tritonbatch._cli.tools.server import free_ports
+from tritonbatch._cli.tools.server import Server, free_ports
 from tritonbatch.client import AsyncClient, Client, InferenceError
 
 BODY = """
@@ -158,6 +159,45 @@ def test_the_level_travels_natively_too(served):
             same(client.infer({"x": [1, 2]}, 2)["y"], [[1], [2]])
             with pytest.raises(InferenceError, match="timeout expired"):  # Triton's own queue
                 client.infer({"x": [1, 2, 3]}, 3)
+
+
+def test_a_header_in_any_case_is_sent(connect):
+    same(connect(headers={"Authorization": "Bearer a"}).infer({"ids": [1]})["twice"], [[2]])
+
+
+def test_a_request_too_large_for_http_is_cut_by_bytes(connect, model, monkeypatch):
+    monkeypatch.setattr("tritonbatch.client._protocols.Address.most_bytes", 150)
+    ids, text = ramp(6, 3, dtype=np.int64), ["a"] * 5 + ["b" * 200]
+    same(connect().infer({"ids": ids, "text": text})["twice"], ids * 2)
+    assert sorted(call["ids"][0] for call in model.calls()) == [1, 1, 1, 3]
+
+
+def test_clients_follow_a_server_that_goes_away_and_comes_back_changed(tmp_path):
+    def serving(rows):
+        (folder / "config.pbtxt").write_text(config.replace("size: 8", f"size: {rows}"))
+        return Server(tmp_path, ports, ["--disable-auto-complete-config"])
+
+    def works(client):
+        with contextlib.suppress(InferenceError):
+            return client.infer({"x": [1] * 8})["y"].shape == (8, 1)
+
+    body = """
+    def execute(self, requests):
+        import triton_python_backend_utils as pb
+        return [pb.InferenceResponse([pb.Tensor("y", r.inputs()[0].as_numpy())]) for r in requests]
+    """
+    config, source = model_files("x FP32 [1]", "y FP32 [1]", body, max_batch_size=8, batching="")
+    folder = write_model(tmp_path / "m", config, source.replace("(tb.Model)", ""))
+    ports = free_ports(3)
+    with contextlib.ExitStack() as stack:
+        with serving(8) as server:
+            kinds = [(kind, server.url(p)) for kind in (Client, Blocking) for p in ("grpc", "http")]
+            clients = [stack.enter_context(contextlib.closing(k(url, "m"))) for k, url in kinds * 2]
+            assert all(map(works, clients))
+        assert not any(map(works, clients[:4]))  # The others never learn that it was away.
+        with serving(2):
+            for client in clients:
+                until(lambda client=client: works(client))
 
 
 def test_a_bad_url_is_refused():

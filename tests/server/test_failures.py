@@ -85,7 +85,7 @@ def test_a_dead_cuda_context_is_fatal_and_not_retried(deploy):
 
 @pytest.mark.parametrize("has_cuda", [True, False])
 def test_only_a_process_with_cuda_stays_dead(local, monkeypatch, has_cuda):
-    monkeypatch.setattr("tritonbatch._run.isolation._has_cuda", lambda: has_cuda)
+    monkeypatch.setattr("tritonbatch._tensors.device.uses_cuda", lambda: has_cuda)
     model = fussy(local)
     send(model, 16)
     assert isinstance(send(model, 1)[0], dict) == model.model.is_ready() == (not has_cuda)

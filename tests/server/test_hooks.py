@@ -10,7 +10,7 @@ import pytest
 from harness import Served, calls_in, failed, model_files, same, until, write_model
 from PIL import Image
 
-from tritonbatch._run.job import Job
+from tritonbatch._engine import records
 from tritonbatch.testing import LocalModel, Request
 
 HOOKED = """
@@ -205,6 +205,7 @@ SCRIPTS = {
 def script_files(functions):
     config, source = model_files("body BYTES [1]", "answer BYTES [1]", "pass")
     loader = """
+        import torch
         def model_fn(model_dir):
             assert Path(model_dir, "model.py").exists()
             return lambda x: x * 2
@@ -355,15 +356,15 @@ def test_a_function_that_cannot_be_served_is_refused_at_load(tmp_path, function)
 def test_undecodable_input_leaves_no_request_to_the_garbage_collector(local):
     model = local("text BYTES [1]", "codes INT32 [-1]; upper BYTES [1]", HOOKED)
 
-    def jobs():
-        return sum(type(each) is Job for each in gc.get_objects())
+    def requests():
+        return sum(type(each) is records.Request for each in gc.get_objects())
 
     gc.collect()
     gc.disable()
-    before = jobs()
+    before = requests()
     try:
         model.execute([{"text": [b"\xff"]}, {"text": ["ok"]}])
-        assert jobs() == before
+        assert requests() == before
     finally:
         gc.enable()
 

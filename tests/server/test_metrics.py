@@ -1,6 +1,3 @@
-import re
-
-import urllib3
 from harness import GATHER, until
 
 from tritonbatch.testing import Request
@@ -9,6 +6,8 @@ BODY = """
 inputs = {"x": tb.Input(bounds=(0, 99))}
 def predict(self, batch):
     assert not (batch["x"] == 13).any()
+    if (batch["x"] == 17).any() and len(batch["x"]) > 1:
+        raise MemoryError
     return {"y": batch["x"].sum(1)}
 """
 
@@ -20,16 +19,21 @@ def test_totals_reach_the_prometheus_endpoint(served):
     model.execute([Request({"x": [[value]]}, priority=1) for value in (13, 5)])
 
     def totals():
-        text = urllib3.request("GET", f"{model.triton.server.url('metrics')}/metrics").data.decode()
-        lines = re.findall(rf'tritonbatch_(\w+)_total{{(.*model="{model.name}".*)}} (\S+)', text)
-        own = r'(?:kind|stage|level|code)="(\w+)"'
-        return {" ".join([name, *re.findall(own, labels)]): float(n) for name, labels, n in lines}
+        found = {}
+        for name, labels, value in model.metrics():
+            own = [labels[key] for key in ("kind", "stage", "level", "code") if key in labels]
+            found[" ".join([name.removeprefix("tritonbatch_").removesuffix("_total"), *own])] = (
+                value
+            )
+        return found
 
     counted = {
         "batches": 2,
         "calls": 2,
         "rows": 4,
         "retries": 2,
+        "out_of_memory": 0,
+        "call_limit_elements": 0,
         "elements real": 8,
         "elements padding": 2,
         "requests 1": 1,
@@ -46,3 +50,5 @@ def test_totals_reach_the_prometheus_endpoint(served):
         *(f"stage_seconds {stage}" for stage in stages),
     }
     assert min(timed.values()) > 0
+    model.infer({"x": [[17, 17]] * 2})
+    until(lambda: {"out_of_memory": 1, "call_limit_elements": 2}.items() <= totals().items())

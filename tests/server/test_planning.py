@@ -98,20 +98,6 @@ def test_a_batch_that_the_model_keeps_is_never_overwritten(local):
     assert [each.unique().tolist() for each in model.model.kept] == [[0], [1], [2], [3]]
 
 
-def test_the_next_call_is_staged_before_waiting_for_an_asynchronous_device(local):
-    model = echo(local, options="max_rows=1", work="assert batch['x'][0, 0] != 1001")
-    device, events = model.model._batcher._runner.device, []
-    collate = device.collate
-    device.overlaps = True
-    device.collate = lambda *arguments: events.append("stage") or collate(*arguments)
-    device.fetch = lambda results, keep: lambda: events.append("wait") or results
-    assert shapes_for(model, (3, 2)) == [[1, 2]] * 3
-    assert events == ["stage", "stage", "wait", "stage", "wait", "wait"]
-    bad, good = model.execute([{"x": [[5], [1001], [6]]}, {"x": [[7]]}])
-    failed(bad, "INTERNAL")
-    same(good["y"], [[14]])
-
-
 @pytest.mark.parametrize("hook", ["", "def preprocess(self, rows): return rows"])
 def test_an_input_that_is_not_ragged_is_never_padded(local, hook):
     body = """

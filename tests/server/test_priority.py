@@ -239,8 +239,12 @@ def test_unloading_answers_every_held_request(served):
     time.sleep(0.5)
     gated.open(100)
     unloading.result(60)
-    for each in pending:
-        assert each.exception(30) is None or each.exception().code == "UNAVAILABLE"
+    same(pending[0].result(30)["y"], [[100]])
+    for value, each in enumerate(pending[1:], 1):
+        if each.exception(30) is None:
+            same(each.result()["y"], [[value]])
+        else:
+            failed(each.exception(), "UNAVAILABLE", "unloaded")
 
 
 def test_closing_answers_what_is_still_queued(local):
@@ -248,7 +252,7 @@ def test_closing_answers_what_is_still_queued(local):
     pending = gated.pool.submit(gated.model.execute, [{"x": [value]} for value in (100, 1, 2)])
     until(gated.ran)
     closing = gated.pool.submit(gated.model.close)
-    until(lambda: gated.model.model._batcher._preemptive._closed)
+    until(lambda: gated.model.model._tritonbatch._preemptive._closed)
     gated.open(100)
     closing.result(30)
     running, *queued = pending.result(30)

@@ -94,15 +94,16 @@ def test_one_failure_for_many_requests_does_not_crash_the_server(served):
 def test_nothing_is_raised_or_asked_after_an_early_answer(served):
     body = """
     def load(self):
-        from tritonbatch._run import runner
-        asking = runner.Runner.drop_cancelled
-        def broken(this, call, is_cancelled):
-            asking(this, call, is_cancelled)
-            self.seen += [piece.job for piece in call if piece.job.level == 1]
-            assert not any(map(is_cancelled, self.seen))  # the answered ones included
-            if call[0].job.level == 2:
+        from tritonbatch._engine.loop import Engine
+        asking = Engine._cancelled
+        def broken(engine, call):
+            self.seen += [rows.request for rows in call.rows if rows.level == 1]
+            # The answered ones are included.
+            assert not engine.assembler.ask(self.seen, engine.server.is_cancelled)
+            if call.rows[0].level == 2:
                 raise KeyboardInterrupt
-        self.seen, runner.Runner.drop_cancelled = [], broken
+            return asking(engine, call)
+        self.seen, Engine._cancelled = [], broken
     def finalize(self):
         self.seen.clear()  # a request that outlives the stub's shared memory crashes it on exit
         super().finalize()
@@ -188,3 +189,10 @@ def test_numpy_2_gives_right_numbers_on_an_old_stub(numpy2):
 def test_numpy_2_with_bytes_is_refused_at_load_with_the_remedy(numpy2, tensors):
     with pytest.raises(grpc.InferenceServerException, match=r"is BYTES.*numpy<2.*24\.11"):
         numpy2.load(*model_files(*tensors, "def predict(self, batch): return {}"))
+
+
+def test_texts_that_the_kernel_serialises_arrive_exactly(served):
+    model = served("x BYTES [300]", "y BYTES [300]", "def predict(s, b): return {'y': b['x']}")
+    sent = [np.array([[b"", b"\xff a ", last] * 100], object) for last in (b"b", b"b\0")]
+    for result, x in zip(model.execute([{"x": x} for x in sent]), sent, strict=True):
+        assert result["y"].tolist() == x.tolist()

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from harness import ROOT, model_files, write_model
+from tls import tls_relay
 
 from tritonbatch._cli.tools import perf_analyzer
 from tritonbatch._errors import ToolError
@@ -82,3 +83,14 @@ def test_what_the_model_raises_is_shown_since_its_log_is_not(command, tmp_path):
     write_model(tmp_path / "m", *model_files("x FP32 [-1]", "y FP32 [1]", body))
     status, text = command("bench", "m")
     assert (status, "KeyError: 'mine'" in text, "--lengths" in text) == (1, True, True), text
+
+
+def test_an_https_url_is_measured_over_tls(command, served, tmp_path, monkeypatch):
+    model = served(
+        "x FP32 [1]", "y FP32 [1]", "def predict(s, b): return {'y': b['x']}", batching=""
+    )
+    with tls_relay(model.triton.server.ports["http"], tmp_path) as (port, certificate):
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        url = f"https://127.0.0.1:{port}"
+        status, text = command("bench", model.name, "--url", url, "--concurrency=1", *QUICK)
+    assert status == 0, text

@@ -1,5 +1,6 @@
 """The built artefacts: device code, type stubs, and the sdist and wheel away from the checkout."""
 
+import ast
 import importlib.util
 import os
 import re
@@ -54,17 +55,31 @@ def test_the_device_module_imports_without_a_driver_or_libtorch(cuobjdump):
         )
 
 
-def test_the_stub_lists_what_the_extension_has():
-    stub = (ROOT / "tritonbatch" / "_kernel.pyi").read_text()
-    public = {name: value for name, value in vars(_kernel).items() if not name.startswith("_")}
-    members = {
-        name
-        for value in public.values()
-        if isinstance(value, type)
-        for name in vars(value)
-        if name[0] != "_"
-    }
-    assert set(re.findall(r"(?:def|class) ([A-Za-z]\w*)", stub)) == public.keys() | members
+def signatures(owner):
+    """The argument names of each function and method, as pybind11 has documented them."""
+    for name, value in vars(owner).items():
+        if isinstance(value, type):
+            yield from ((f"{name}.{member}", names) for member, names in signatures(value))
+        elif isinstance(value, property):
+            yield name, []
+        elif callable(value) and (name == "__init__" or name[0] != "_"):
+            listed = value.__doc__.partition(" -> ")[0]
+            yield name, [each for each in re.findall(r"[( ](\w+): ", listed) if each != "self"]
+
+
+def stubbed(owner):
+    for node in owner.body:
+        if isinstance(node, ast.ClassDef):
+            yield from ((f"{node.name}.{member}", names) for member, names in stubbed(node))
+        elif isinstance(node, ast.FunctionDef):
+            yield node.name, [each.arg for each in node.args.args if each.arg != "self"]
+
+
+@pytest.mark.parametrize("name", ["_kernel", "_device_kernel"])
+def test_the_stubs_agree_with_the_build(name):
+    built = pytest.importorskip(f"tritonbatch.{name}")
+    stub = ast.parse((ROOT / "tritonbatch" / f"{name}.pyi").read_text())
+    assert dict(stubbed(stub)) == dict(signatures(built))
 
 
 def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):

@@ -2,10 +2,13 @@ import codecs
 import json
 import re
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 import tritonclient.grpc as grpc
-from harness import model_files, write_model
+from harness import calls_in, model_files, until, write_model
 
 from tritonbatch._cli.tools import environment
 from tritonbatch._spec.config import ModelConfig
@@ -365,3 +368,71 @@ def test_the_versions_that_triton_would_serve_are_checked(command, tmp_path):
         assert (status, re.findall(r"version (.) loads", text)) == ("1" in versions, [*versions])
     (folder / "2" / "model.py").write_text("raise SystemExit(0)")
     assert "2/model.py:1: SystemExit" in command("check", "m")[1]
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "status"),
+    [
+        ("", "x.mean(1)", 1),
+        ("mask='m'", "x.reshape(-1, 64).mean(1)", 1),
+        ("mask='m'", "(x * batch['m']).reshape(-1, 64).sum(1)", 0),
+        ("", "x.sum(1)", 0),
+    ],
+)
+def test_padding_to_an_allowed_length_is_checked_too(command, tmp_path, declared, value, status):
+    body = f"""
+    inputs, options = {{"x": tb.Input({declared})}}, tb.Options(allowed_lengths=[64])
+    def predict(self, batch):
+        x = batch["x"]
+        return {{"y": {value}}}
+    """
+    found, text = check(command, tmp_path, "x FP32 [-1]", "y FP32 [1]", body)
+    assert (found, "allowed_lengths" in text, "warnings: 0" in text) == (status, status, True), text
+
+
+def test_input_grows_only_so_far_and_the_first_error_comes_at_once(command, tmp_path):
+    body = "def predict(self, b):\n  note(b)\n  return {'y': b['x'].unfold(1, %d, 1)[:, 0, 0]}"
+    status, text = check(command, tmp_path, "x FP32 [-1]", "y FP32 [1]", body % 10**6)
+    assert (status, text.index("note: sample 0 fails") < text.index("error: ")) == (1, True)
+    assert [call["x"][1] for call in calls_in(tmp_path / "m")][6:] == [40, 320, 2560]
+    assert check(command, tmp_path, "x FP32 [-1]", "y FP32 [1]", body % 400)[0] == 0
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_it_even_inside_predict(tmp_path, ending):
+    body = "def predict(self, batch): note(batch), time.sleep(20)"
+    folder = write_model(tmp_path / "m", *model_files("x FP32 [-1]", "y FP32 [1]", body))
+    command = [sys.executable, "-m", "tritonbatch", "check", folder]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        until(lambda: calls_in(folder), 60)
+        process.send_signal(ending)
+    assert (process.returncode, calls_in(folder)) == (130 if ending == signal.SIGINT else -15, [])
+
+
+def test_a_response_cache_that_would_mix_up_answers_is_an_error(command, tmp_path):
+    command("new", "models/e", "--template", "ensemble")
+    with (tmp_path / "models/e_score/config.pbtxt").open("a") as file:
+        file.write('parameters { key: "group_by" value { string_value: "scale" } }')
+    for model in ("e", "e_score"):
+        assert command("check", f"models/{model}")[0] == 0
+        with (tmp_path / f"models/{model}/config.pbtxt").open("a") as file:
+            file.write("response_cache { enable: true }")
+        status, text = command("check", f"models/{model}")
+        assert (status, "Remove from the config: response_cache" in text) == (1, True), text
+
+
+def test_each_local_model_sees_the_modules_beside_it_and_leaves_none_behind(tmp_path):
+    body = """
+    import utils as early
+    def predict(self, batch):
+        import utils
+        assert utils is self.early
+        return {"y": batch["x"] * utils.FACTOR}
+    """
+    for factor in (2, 3):
+        folder = write_model(tmp_path / str(factor), *model_files("x INT8 [1]", "y INT8 [1]", body))
+        (folder / "1" / "utils.py").write_text(f"FACTOR = {factor}")
+    path = list(sys.path)
+    with LocalModel(tmp_path / "2") as two, LocalModel(tmp_path / "3") as three:
+        assert [each.infer({"x": 1})["y"].item() for each in (two, three, two)] == [2, 3, 2]
+    assert (sys.path, "utils" in sys.modules) == (path, False)

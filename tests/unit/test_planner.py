@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import tritonbatch as tb
-from tritonbatch._plan.cost import Cost, CostModel
+from tritonbatch._plan.cost import Cost, CostModel, Load
 from tritonbatch._plan.planner import Planner
 
 TOKENS = ((1, 1, 8, False),)
@@ -15,12 +15,13 @@ CPU, GPU = Cost(3e-3, 2.5e-4, 2e-7), Cost(8e-3, 2e-7)
 
 def mixed(draw, count=32):
     lengths = (min(max(int(draw.lognormvariate(3.2, 1)), 3), 256) for _ in range(count))
-    return [SimpleNamespace(rows=1, size=(length,)) for length in lengths]
+    return [SimpleNamespace(count=1, size=(length,)) for length in lengths]
 
 
 def shapes(plan, items):
     calls = [range(len(items))] if plan is None else [call[0] for call in plan]
-    return [(len(call), len(call) * max(items[i].size[0] for i in call)) for call in calls]
+    lengths = [[items[i].size[0] for i in call] for call in calls]
+    return [Load(len(call), len(call) * max(call), sum(call)) for call in lengths]
 
 
 def serve(planner, truth, draw, batches, delay=lambda call, shape: 0):
@@ -30,10 +31,10 @@ def serve(planner, truth, draw, batches, delay=lambda call, shape: 0):
         items = mixed(draw)
         calls = shapes(planner.plan(items, TOKENS), items)
         for shape in calls:
-            noisy = truth.seconds(*shape) * draw.uniform(0.92, 1.08)
-            planner.costs.observe(*shape, noisy + delay(planner.costs.calls, shape))
+            noisy = truth.seconds(shape) * draw.uniform(0.92, 1.08)
+            planner.costs.observe(shape, noisy + delay(planner.costs.calls, shape))
         best = planner._cutter(TOKENS).cut(items, truth, float("inf"), float("inf"))[1]
-        history.append((sum(truth.seconds(*shape) for shape in calls) / best, len(calls)))
+        history.append((sum(truth.seconds(shape) for shape in calls) / best, len(calls)))
     return history
 
 
@@ -69,7 +70,7 @@ def test_equal_lengths_and_plan_single_run_once():
     draw = random.Random(0)
     planner = Planner(tb.Options(allowed_rows=[1, 32]), 32)
     serve(planner, CPU, draw, 10)
-    assert planner.plan([SimpleNamespace(rows=1, size=(200,))] * 3, TOKENS) is None
+    assert planner.plan([SimpleNamespace(count=1, size=(200,))] * 3, TOKENS) is None
     single = serve(Planner(tb.Options(plan="single"), 32), CPU, draw, 20)
     assert {calls for _, calls in single} == {1}
 
@@ -85,19 +86,18 @@ def test_the_quadratic_term_is_found_only_where_it_fits():
         draw, costs = random.Random(0), CostModel()
         for _ in range(60):
             rows, length = draw.choice([1, 4, 16]), draw.choice([8, 32, 128, 512])
-            costs.observe(
-                rows, rows * length, truth.seconds(rows, rows * length) * draw.uniform(0.97, 1.03)
-            )
+            load = Load(rows, rows * length, rows * length)
+            costs.observe(load, truth.seconds(load) * draw.uniform(0.97, 1.03))
         assert costs.cost == pytest.approx(truth, rel=0.15)
 
 
 def test_slices_find_their_length_despite_noise():
-    truth, items = Cost(10e-3, 3e-4), [SimpleNamespace(rows=1, size=(64,))] * 128
+    truth, items = Cost(10e-3, 3e-4), [SimpleNamespace(count=1, size=(64,))] * 128
     for seed in range(20):
         draw, planner, rows = random.Random(seed), Planner(tb.Options(), 64), []
         for _ in range(300):
             shape = shapes(planner.slices(items, TOKENS), items)[0]
-            planner.costs.observe(*shape, truth.seconds(*shape) * draw.uniform(1, 1.4))
+            planner.costs.observe(shape, truth.seconds(shape) * draw.uniform(1, 1.4))
             rows.append(shape[0])
         assert rows[0] == 1
         assert 2 <= sum(rows[100:]) / 200 <= 6, seed  # seven fixed costs hold three rows

@@ -1,30 +1,71 @@
+"""The shape of the package: which part may import which, and who may import torch."""
+
 import ast
 import doctest
+import graphlib
+import subprocess
+import sys
 
 from harness import ROOT
 
 from tritonbatch._tensors import standalone
 
+PACKAGE = ROOT / "tritonbatch"
 CORE = {"_errors", "_kernel", "_spec"}
 MAY_IMPORT = {
-    "_spec": {"_errors"},
+    "_errors": set(),
+    "_spec": {"_errors", "_kernel"},
     "_plan": CORE,
     "_tensors": {*CORE, "_device_kernel"},
-    "_run": {*CORE, "_plan", "_tensors"},
-    "decode": CORE,
-    "hosts": {*CORE, "_tensors", "_run"},
+    "_engine": {*CORE, "_plan", "_tensors"},
+    "decode": {*CORE, "_tensors"},
+    "hosts": {*CORE, "_tensors", "_engine"},
     "client": CORE,
+    "testing": {*CORE, "_tensors", "_engine", "hosts", "client"},
+    "_cli": {*CORE, "client", "testing"},
+    "__main__": {"_cli"},
+    "__init__": {*CORE, "_tensors", "decode", "hosts"},
+}
+MAY_IMPORT_TORCH = {"_tensors.pytorch", "_tensors.cuda"}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
+    for path in PACKAGE.rglob("*.py")
 }
 
 
+def imports(module):
+    """The package's own modules by their dotted names, and other packages with a leading @."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (f"@{each.name}" for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield f"@{node.module}"
+        elif isinstance(node, ast.ImportFrom):
+            base = [*module.split(".")[: -node.level], *filter(None, [node.module])]
+            for each in node.names:
+                candidates = ([*base, each.name], [*base, "__init__"]) if base else ()
+                named = (".".join(parts) for parts in candidates)
+                yield next((n for n in named if n in MODULES), ".".join(base or [each.name]))
+
+
 def test_imports_point_one_way():
-    for part, allowed in MAY_IMPORT.items():
-        for path in (ROOT / "tritonbatch" / part).rglob("*.py"):
-            depth = len(path.relative_to(ROOT / "tritonbatch").parts)
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.level == depth:
-                    names = [node.module] if node.module else [each.name for each in node.names]
-                    assert {name.partition(".")[0] for name in names} <= allowed, path
+    assert {module.partition(".")[0] for module in MODULES} == MAY_IMPORT.keys()
+    for module in MODULES:
+        part = module.partition(".")[0]
+        used = {each.partition(".")[0] for each in imports(module) if each[0] != "@"}
+        assert used - {part} <= MAY_IMPORT[part], module
+
+
+def test_no_import_leads_in_a_circle():
+    order = graphlib.TopologicalSorter({module: set(imports(module)) for module in MODULES})
+    assert set(order.static_order()) >= MODULES.keys()
+
+
+def test_torch_is_imported_in_its_own_modules_and_only_on_need():
+    users = {m for m in MODULES if any(each.partition(".")[0] == "@torch" for each in imports(m))}
+    assert users == MAY_IMPORT_TORCH
+    code = "import sys, tritonbatch as tb, tritonbatch.testing; tb.Model, tb.Batcher, tb.decode\n"
+    subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], check=True)
 
 
 def test_the_examples_in_docstrings():

@@ -10,6 +10,7 @@ import contextlib
 import logging
 import math
 import re
+import signal
 import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,8 +56,9 @@ class _Check:
         self.counts[verdict] += 1
         print(f"{verdict}: {place}{text}".replace("\n", "\n    "), flush=True)
 
-    def model(self, directory: Path, given: bool = True) -> None:
-        """`given` tells whether the command's samples are meant for this model."""
+    def model(self, directory: Path, given: bool = True, cached: bool = False) -> None:
+        """`given` tells whether the command's samples are meant for this model, and `cached`
+        whether it is a step of an ensemble with a response cache."""
         from .._spec.config import ModelConfig
         from ..testing import _pbtxt as pbtxt
         from .tools import environment, lint
@@ -75,19 +77,19 @@ class _Check:
             self.say("ok", f"{path} is sound")
         if any(each.is_error for each in findings if each not in file.findings):
             return
+        config = ModelConfig.read(file.config)
         for name in lint.steps_of(file):
             step = directory.resolve().parent / name
             if step not in self._seen:
-                self.model(step, given=False)
+                self.model(step, False, cached or config.response_cache)
         if self.options.config_only or "ensemble_scheduling" in file.config:
             return
         if not lint.is_python(file):
             self.say("warning", "the model was not run, because its backend is not python")
             return
-        config = ModelConfig.read(file.config)
         samples, lengths = self._input(config) if given else (None, None)
         for version in pbtxt.served_versions(directory, file.config):
-            self._answers(directory, version, samples, lengths)
+            self._answers(directory, version, samples, lengths, cached)
         groups = file.config.get("instance_group") or [{}]
         instances = sum(group.get("count", 1) for group in groups)
         for verdict, text in environment.report(
@@ -113,10 +115,17 @@ class _Check:
         return samples, draw_lengths(lengths, 6) if lengths else None
 
     def _answers(
-        self, directory: Path, version: int, samples: list[Any] | None, lengths: list[int] | None
+        self,
+        directory: Path,
+        version: int,
+        samples: list[Any] | None,
+        lengths: list[int] | None,
+        cached: bool,
     ) -> None:
+        from .._spec.signature import cache_refusal
         from ..testing import LocalModel
         from ..testing._compare import Comparison
+        from ..testing._variant import find_instance
 
         log = _Log(self.options.verbose)
         logger = logging.getLogger("tritonbatch.testing")
@@ -125,7 +134,15 @@ class _Check:
         try:
             with LocalModel(directory, device=self.options.device, version=version) as model:
                 self.say("ok", "; ".join([f"version {version} loads", *log.notes]))
-                compare = Comparison(model, self.options.tolerance)
+                instance = find_instance(model)
+                if cached and instance and (users := instance.engine.signature.parameter_users):
+                    self.say("error", f"in the ensemble, {cache_refusal(users[0])}")
+
+                def report(fault: str) -> None:
+                    text = logged_error(fault, "\n".join(log.errors))[0]
+                    print(f"note: {text}\n    Trying longer input ...", flush=True)
+
+                compare = Comparison(model, self.options.tolerance, report)
                 given = compare.on_samples(samples) if samples else compare.on_generated(lengths)
         except (Exception, SystemExit) as error:
             if self.options.verbose:
@@ -175,6 +192,8 @@ def _explained(error: BaseException, directory: Path, log: str) -> tuple[str, st
 
 
 def run(options: argparse.Namespace) -> int:
+    # There is no server to stop, and a model that is busy in native code would delay a handler.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     check = _Check(options)
     directory = options.directory
     check.model(directory.parent if directory.name == "config.pbtxt" else directory)

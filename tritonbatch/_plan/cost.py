@@ -16,15 +16,29 @@ _SETTLED_SAMPLES, _SETTLED_SECONDS = 200, 2.0  # and later still this much
 _OUTLIER = math.log(2)
 
 
+class Load(NamedTuple):
+    """The size of one call."""
+
+    rows: float  # Filler rows count.
+    elements: float  # Padding counts.
+    real_elements: float
+    budget_share: float = 0.0  # Of the tighter of max_elements and max_bytes.
+    fits: bool = True  # Whether it is within those two and max_rows.
+
+
 class Cost(NamedTuple):
     """Seconds per call, per padded element, and per element times the elements in its row."""
 
     fixed: float
     linear: float
     quadratic: float = 0.0
+    crowding: float = 0.0
+    padding_is_free: bool = False
 
-    def seconds(self, rows: float, elements: float) -> float:
-        return self.fixed + elements * (self.linear + self.quadratic * elements / rows)
+    def seconds(self, load: Load) -> float:
+        paid = load.real_elements if self.padding_is_free else load.elements
+        per_element = self.linear + paid * (self.quadratic / load.rows + self.crowding)
+        return self.fixed + paid * per_element
 
 
 class CostModel:
@@ -39,7 +53,8 @@ class CostModel:
         self._cost: Cost | None = None
         self._typical: tuple[float, float] | None = None
 
-    def observe(self, rows: float, elements: float, seconds: float) -> None:
+    def observe(self, load: Load, seconds: float) -> None:
+        rows, elements = load.rows, load.elements
         self.calls += 1
         if self.calls == 1 or seconds <= 0:  # the first call pays for lazy set-up
             return
@@ -65,14 +80,14 @@ class CostModel:
             self._cost = _fit(*np.array(typical).T) if enough else None
         return self._cost
 
-    def seconds(self, rows: float, elements: float) -> float | None:
+    def seconds(self, load: Load) -> float | None:
         """The expected time of a call: rough before there is a fit, None before any timing."""
         if cost := self.cost:
-            return cost.seconds(rows, elements)
+            return cost.seconds(load)
         if self._typical is None:
             return None
         seconds, at = self._typical
-        return seconds * max(1.0, elements / max(at, 1.0))
+        return seconds * max(1.0, load.elements / max(at, 1.0))
 
     def samples_below(self, elements: float) -> int:
         return sum(len(each) for each in self._samples.values() if each[-1][2] <= elements)

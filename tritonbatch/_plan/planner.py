@@ -2,11 +2,13 @@
 
 import functools
 import math
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from .. import _kernel
 from .._spec.options import Options, round_up
-from .cost import Cost, CostModel
+from .cost import Cost, CostModel, Load
+from .memory import MemoryLimit
 
 # For each input: elements per position, number of variable axes, bytes per position, packed.
 Geometry = tuple[tuple[int, int, int, bool], ...]
@@ -14,23 +16,24 @@ Geometry = tuple[tuple[int, int, int, bool], ...]
 # The calls are in the order of their first items.
 Plan = list[list[list[int]]]
 
-_CLEAR_SHARE = 0.1  # cutting must save this share of the time
-_CLEAR_SECONDS = 200e-6  # and this much, which is below the noise of a timing
-_LEAST_FIXED = 20e-6  # the library's own work per call, should a fit find less
-_TRIAL_SECONDS = 2e-3  # faster calls have too little to gain from a trial cut
+# Cutting must save this share of the time, and these seconds, to stand out from the noise.
+_LEAST_SAVED_SHARE, _LEAST_SAVED_SECONDS = 0.1, 200e-6
+_LEAST_FIXED = 20e-6  # The library's own work for each call takes this long, whatever a fit says.
+_TRIAL_SECONDS = 2e-3  # Faster calls have too little to gain from a trial cut.
 _SLICE_SECONDS = 0.010
-_SLICE_FIXED_COSTS = 7  # the default slice spends a seventh of its time on the fixed cost, at most
+_SLICE_FIXED_COSTS = 7  # The default slice spends at most a seventh of its time on the fixed cost.
 
 
 class Item(Protocol):
     """Rows of one size. `size` lists their variable axes, input by input."""
 
-    rows: int
+    count: int
     size: tuple[int, ...]
 
 
-class _Row(NamedTuple):
-    rows: int
+@dataclass
+class _Rows:
+    count: int
     size: tuple[int, ...]
 
 
@@ -43,69 +46,73 @@ class Planner:
         self.max_rows = (options.max_rows or filled) if max_batch_size else 1
         if allowed:
             self.max_rows = min(self.max_rows, allowed[-1])
-        self.ceiling = math.inf  # elements; lowered when memory runs out
+        self.memory = MemoryLimit()
         self._wasteful_batches = 0
         self._cutter = functools.lru_cache(maxsize=64)(self._new_cutter)
 
     def _new_cutter(self, geometry: Geometry) -> _kernel.Cutter:
         options = self.options
-        elements = options.max_elements or math.inf
-        return _kernel.Cutter(
-            geometry, self.max_rows, elements, options.max_bytes, options.allowed_rows
-        )
+        budgets = (self.max_rows, options.max_elements or math.inf, options.max_bytes)
+        return _kernel.Cutter(geometry, *budgets, options.allowed_rows, options.allowed_lengths)
 
-    def load(self, items: list[Any], geometry: Geometry) -> tuple[float, float, float, bool]:
-        """For one call on all items: rows, elements, real elements, and whether it is in budget."""
-        return self._cutter(geometry).load(items)
+    def load(self, items: list[Any], geometry: Geometry) -> Load:
+        """The size of one call on all the items."""
+        return Load(*self._cutter(geometry).load(items))
 
     def row_fits(self, item: Item, geometry: Geometry) -> bool:
-        return self.load([_Row(1, item.size)], geometry)[3]
+        return self.load([_Rows(1, item.size)], geometry).fits
 
-    def seconds(self, items: list[Any], geometry: Geometry) -> float | None:
-        """The expected time of one call on all items, infinite if that is over budget."""
-        rows, elements, _, fits = self.load(items, geometry)
-        return self.costs.seconds(rows, elements) if fits and elements <= self.ceiling else math.inf
+    def has_memory(self, load: Load) -> bool:
+        """Whether the call is within the learned limit, or cannot be made any smaller."""
+        fewest_rows = min(self.options.allowed_rows, default=1)
+        return load.elements <= self.memory.elements or load.rows == fewest_rows
 
-    def plan(self, items: list[Any], geometry: Geometry) -> Plan | None:
-        """The calls to make, or None for one call on the items as they are."""
-        cutter = self._cutter(geometry)
-        rows, elements, real, fits = cutter.load(items)
+    def seconds(self, load: Load) -> float | None:
+        """The expected time of a call. It is infinite beyond a budget, and None while unknown."""
+        within = load.fits and load.elements <= self.memory.elements
+        return self.costs.seconds(load) if within else math.inf
+
+    def plan(self, items: list[Any], geometry: Geometry, whole: Load | None = None) -> Plan | None:
+        """The calls to make, or None for one call on the items as they are, of the size `whole`."""
+        whole = whole or self.load(items, geometry)
+        cutter, limit = self._cutter(geometry), self.memory.elements
         fewest = None
-        if not fits or elements > self.ceiling:
+        if not whole.fits or whole.elements > limit:
             # With a fixed cost above any padding, this is the least padding in the fewest calls.
-            fewest = cutter.cut(items, (1.0, 0.5 / max(elements, 1), 0.0), self.ceiling, math.inf)[
-                0
-            ]
-        if self.options.plan == "single" or len(items) == 1 or real == elements:
+            fewest, _ = cutter.cut(items, Cost(1.0, 0.5 / max(whole.elements, 1)), limit, math.inf)
+        if self.options.plan == "single" or all(item.size == items[0].size for item in items):
             return fewest
-        cost = self._trial(rows, elements, real) or self._cost()
-        if cost is None or all(item.size == items[0].size for item in items):
+        cost = self._trial(whole) or self._cost()
+        if cost is None or whole.real_elements == whole.elements:
             return fewest
         if fewest is None:
-            plain = cost.seconds(rows, elements)
-            if plain - cost.seconds(rows, real) < cost.fixed + _CLEAR_SECONDS:
+            uncut = cost.seconds(whole)
+            without_padding = cost.seconds(whole._replace(elements=whole.real_elements))
+            if uncut - without_padding < cost.fixed + _LEAST_SAVED_SECONDS:
                 return None
         else:
-            parts = (
-                [_Row(end - first, items[i].size) for i, first, end in zip(*call, strict=True)]
+            calls = (
+                [_Rows(end - first, items[i].size) for i, first, end in zip(*call, strict=True)]
                 for call in fewest
             )
-            plain = sum(cost.seconds(*cutter.load(call)[:2]) for call in parts)
-        cheapest, seconds = cutter.cut(items, cost, self.ceiling, math.inf)
-        return cheapest if plain - seconds > max(_CLEAR_SHARE * plain, _CLEAR_SECONDS) else fewest
+            uncut = sum(cost.seconds(self.load(call, geometry)) for call in calls)
+        cheapest, seconds = cutter.cut(items, cost, limit, math.inf)
+        saves = uncut - seconds > max(_LEAST_SAVED_SHARE * uncut, _LEAST_SAVED_SECONDS)
+        return cheapest if saves else fewest
 
     def _cost(self) -> Cost | None:
         cost = self.costs.cost
-        return cost and Cost(max(cost.fixed, _LEAST_FIXED), cost.linear, cost.quadratic)
+        return cost._replace(fixed=_LEAST_FIXED) if cost and cost.fixed < _LEAST_FIXED else cost
 
-    def _trial(self, rows: float, elements: float, real: float) -> Cost | None:
+    def _trial(self, whole: Load) -> Cost | None:
         """A cost that invites a cut, now and then, while too few small calls have been timed.
 
         Calls of one size cannot tell a fixed cost from a cost per element.
         """
-        if real > elements * 2 / 3 or self.costs.calls < 3:
+        elements = whole.elements
+        if whole.real_elements > elements * 2 / 3 or self.costs.calls < 3:
             return None
-        seconds = self.costs.seconds(rows, elements) or 0.0
+        seconds = self.costs.seconds(whole) or 0.0
         if seconds < _TRIAL_SECONDS:
             return None
         self._wasteful_batches += 1
@@ -126,13 +133,13 @@ class Planner:
         """The cheapest calls that each fit a time slice, or hold a single row."""
         # A fit is not trusted far beyond its samples, so calls start small and grow.
         cost = self._cost()
-        most = min(self.ceiling, self.costs.largest * (4 if cost else 2))
+        most = min(self.memory.elements, self.costs.largest * (4 if cost else 2))
         if cost is None:
-            return self._cutter(geometry).cut(items, (1.0, 1 / (most + 1), 0.0), most, math.inf)[0]
+            return self._cutter(geometry).cut(items, Cost(1.0, 1 / (most + 1)), most, math.inf)[0]
         seconds, calls = self._slice_seconds(cost), self.costs.calls
         early = calls < 64
         if self.options.time_slice_ms is None and calls % (4 if early else 64) == 0:
             # A fixed cost that is fitted too low gives slices too short ever to correct it.
-            row = cost.seconds(*self.load([_Row(1, items[0].size)], geometry)[:2])
+            row = cost.seconds(self.load([_Rows(1, items[0].size)], geometry))
             seconds = max(seconds, (4.5 if early else 2.5) * row)
         return self._cutter(geometry).cut(items, cost, most, seconds)[0]

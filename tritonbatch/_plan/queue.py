@@ -2,9 +2,10 @@
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -20,7 +21,10 @@ class Entry(Generic[T]):
     started: bool = False  # work on it has begun, so it is neither shed nor expired
 
 
-class Queue(Generic[T]):
+E = TypeVar("E", bound=Entry[Any])
+
+
+class Queue(Generic[E]):
     """Strict priority, first come first served within a level, with ageing.
 
     Once the oldest entry of all has waited `max_wait`, its level gets a turn after each turn of the
@@ -33,17 +37,17 @@ class Queue(Generic[T]):
         self.rows = self.bytes = 0
         self._max_rows, self._max_bytes, self._max_wait = max_rows, max_bytes, max_wait
         self._clock = clock
-        self._levels: dict[int, dict[Entry[T], None]] = {}  # ordered sets, none of them empty
+        self._levels: dict[int, OrderedDict[E, None]] = {}  # These are ordered sets, none empty.
         self._last_level = math.inf
         self._next_expiry = math.inf
 
     def __bool__(self) -> bool:
         return bool(self._levels)
 
-    def __iter__(self) -> Iterator[Entry[T]]:
+    def __iter__(self) -> Iterator[E]:
         return itertools.chain.from_iterable(self._levels.values())
 
-    def add(self, entry: Entry[T]) -> list[Entry[T]]:
+    def add(self, entry: E) -> list[E]:
         """Returns what is shed: the newest of the least urgent entries, or else this one."""
         rows = self.rows + entry.rows - self._max_rows
         size = self.bytes + entry.bytes - self._max_bytes
@@ -64,16 +68,16 @@ class Queue(Generic[T]):
         for other in shed:
             self.remove(other)
         entry.arrived = self._clock()
-        self._levels.setdefault(entry.level, {})[entry] = None
+        self._levels.setdefault(entry.level, OrderedDict())[entry] = None
         self.rows += entry.rows
         self.bytes += entry.bytes
         self._next_expiry = min(self._next_expiry, _expiry(entry))
         return shed
 
-    def remove(self, entry: Entry[T]) -> bool:
-        """Returns whether it was held. Whoever gets True is the one to answer it."""
-        level = self._levels.get(entry.level, {})
-        if entry not in level:
+    def remove(self, entry: E) -> bool:
+        """Returns whether it was held."""
+        level = self._levels.get(entry.level)
+        if not level or entry not in level:
             return False
         del level[entry]
         if not level:
@@ -82,7 +86,7 @@ class Queue(Generic[T]):
         self.bytes -= entry.bytes
         return True
 
-    def expire(self) -> list[Entry[T]]:
+    def expire(self) -> list[E]:
         """Removes and returns the entries whose timeout has passed."""
         now = self._clock()
         if now < self._next_expiry:
@@ -93,7 +97,7 @@ class Queue(Generic[T]):
         self._next_expiry = min(map(_expiry, self), default=math.inf)
         return expired
 
-    def turn(self) -> Iterator[Entry[T]]:
+    def turn(self) -> Iterator[E]:
         """The entries of the level to serve now, oldest first. The slice must hold the first."""
         level = min(self._levels)
         heads = (next(iter(entries)) for entries in self._levels.values())
@@ -104,5 +108,5 @@ class Queue(Generic[T]):
         return iter(self._levels[level])
 
 
-def _expiry(entry: Entry[T]) -> float:
+def _expiry(entry: Entry[Any]) -> float:
     return entry.arrived + entry.timeout if entry.timeout and not entry.started else math.inf

@@ -48,6 +48,7 @@ class ModelConfig:
     sequence_batching: bool = False
     ensemble: bool = False
     decoupled: bool = False
+    response_cache: bool = False
     levels: int = 0
     default_level: int = 0
     timeouts: Mapping[int, float] = field(default_factory=dict)  # seconds; 0 is every other level
@@ -72,6 +73,7 @@ class ModelConfig:
             sequence_batching="sequence_batching" in config,
             ensemble="ensemble_scheduling" in config,
             decoupled=bool(config.get("model_transaction_policy", {}).get("decoupled")),
+            response_cache=bool(config.get("response_cache", {}).get("enable")),
             levels=int(batching.get("priority_levels", 0)),
             default_level=int(batching.get("default_priority_level", 0)),
             timeouts={
@@ -92,6 +94,11 @@ class ModelConfig:
     def has_ragged_input(self) -> bool:
         return any(tensor.ragged and -1 in tensor.dims for tensor in self.inputs.values())
 
+    def timeout(self, level: int, requested: float) -> float:
+        """The seconds that a request may wait: the shorter of its own limit and its level's."""
+        configured = self.timeouts.get(level, self.timeouts.get(0, 0.0))
+        return min(requested, configured) if requested and configured else requested or configured
+
     def batching_advice(self) -> list[tuple[str, str]]:
         """`(key or input at fault, advice)` for each setting that defeats batching."""
         if self.max_batch_size == 0:
@@ -106,6 +113,13 @@ class ModelConfig:
             for name, tensor in self.inputs.items()
             if -1 in tensor.wire_dims and not tensor.ragged
         ]
+        if self.response_cache and any(-1 in each.wire_dims for each in self.inputs.values()):
+            text = (
+                "the response cache ignores shapes, so one row of 6 values gets the answer to two "
+                "rows of 3. Unless every request has one row and one variable axis, remove: "
+                "response_cache"
+            )
+            advice.append(("response_cache", text))
         if not self.dynamic_batching:
             text = "Triton will hand over one request at a time. Add the line: dynamic_batching { }"
             advice.insert(0, ("max_batch_size", text))

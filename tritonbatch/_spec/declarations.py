@@ -16,6 +16,17 @@ class Decoded(NamedTuple):
     note: dict[str, Any]
 
 
+class Decoder:
+    """What the engine knows of the built-in decoders, beyond that they can be called."""
+
+    _dims: tuple[int, ...] = ()  # Of the array that an element becomes, or () for a Python object.
+    _dtype: Any = None
+
+    def _decoded_bytes(self, item: bytes) -> int:
+        """At most about how much memory the element takes once decoded. It must be quick."""
+        raise NotImplementedError
+
+
 def _check_common(declared: "Input | Output", names: Sequence[str]) -> None:
     kind = type(declared).__name__
     if declared.side not in ("left", "right"):

@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 @dataclass(frozen=True, eq=False)
 class DType:
     name: str  # as on the wire: FP32, BYTES
-    storage: np.dtype[Any]  # NumPy has no BF16, so 16-bit integers hold its bits
+    storage: np.dtype[Any]
     kind: str  # NumPy's letter, or "E" for BF16
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -26,7 +27,7 @@ class DType:
     def range(self) -> tuple[Any, Any]:
         """The least and the greatest finite value."""
         if self.is_float:
-            most = 3.3895313892515355e38 if self is BF16 else float(np.finfo(self.storage).max)
+            most = float(ml_dtypes.finfo(self.storage).max)
             return -most, most
         if self.kind == "b":
             return 0, 1
@@ -48,28 +49,18 @@ class DType:
         """Values that fit, as an array of the storage type."""
         if self is BYTES:
             return to_bytes(np.asarray(values, dtype=object))
-        if self is not BF16:
-            return np.asarray(values, dtype=self.storage)
-        wide = np.asarray(values, dtype=np.float32)
-        bits = wide.view(np.uint32).astype(np.int64)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
-        return np.where(np.isnan(wide), 0x7FC0, rounded).astype(np.int16)
+        return np.asarray(values, dtype=self.storage)
 
 
 def to_bytes(items: NDArray[Any]) -> NDArray[Any]:
     """An object array of exact `bytes`; text becomes UTF-8. Anything else raises TypeError."""
-    result = np.empty(items.size, dtype=object)
-    for index, item in enumerate(items.ravel().tolist()):
-        if isinstance(item, str):
-            item = item.encode()
-        elif not isinstance(item, bytes | bytearray):
-            raise TypeError(f"holds a value of type {type(item).__name__}, expected bytes or str")
-        result[index] = item if type(item) is bytes else bytes(memoryview(item))
-    return result.reshape(items.shape)
+    from .. import _kernel  # This module is imported before the package has found its kernel.
+
+    return _kernel.to_bytes(items)
 
 
 BYTES = DType("BYTES", np.dtype(object), "O")
-BF16 = DType("BF16", np.dtype(np.int16), "E")
+BF16 = DType("BF16", np.dtype(ml_dtypes.bfloat16), "E")
 _PLAIN = {
     "BOOL": "bool",
     **{f"INT{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},

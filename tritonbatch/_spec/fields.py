@@ -92,10 +92,7 @@ class InputField:
     def _rounded(self, value: float) -> float:
         if not self.dtype.holds(value):
             return float(value)
-        stored = self.dtype.store([value])
-        if self.dtype.kind == "E":
-            stored = (stored.astype(np.int32) << 16).view(np.float32)
-        return float(stored[0])
+        return float(self.dtype.store([value])[0])
 
     @cached_property
     def default(self) -> NDArray[Any] | None:
@@ -148,6 +145,7 @@ class OutputField:
     dtype: DType | None = None  # None where no config describes the output
     dims: tuple[int, ...] | None = None
     wire_dims: tuple[int, ...] | None = None
+    has_rows: bool = True  # If not, the row axis is the engine's own, and messages leave it out.
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -165,6 +163,15 @@ class OutputField:
                 f"output '{self.name}' has dims {list(self.dims)}, but counts= needs the first "
                 "axis to be the only variable one"
             )
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """What `predict` must return for this output."""
+        return list(filter(None, (self.name, self.declared.lengths, self.declared.counts)))
+
+    def shown(self, shape: Sequence[int]) -> list[int]:
+        """A shape as the model's author knows it."""
+        return list(shape if self.has_rows else shape[1:])
 
     def axes_like(self, source: InputField) -> list[tuple[int, int]]:
         """Pairs each axis to cut with the axis of `source` that gives its size."""

@@ -1,6 +1,6 @@
 """Joins a config with a model's declarations, and refuses whatever they leave open."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import ConfigError
@@ -29,6 +29,7 @@ class Signature:
         received: The inputs as requests carry them. Empty where the server has no config.
         prepared: Whether decoders or hooks stand between those and the model.
         results: What `predict` must return. None where only its return value can tell.
+        parameter_users: What makes an answer depend on the parameters of its request.
         pads: Whether rows of different shapes may share a call.
     """
 
@@ -40,6 +41,7 @@ class Signature:
         options: Options | None,
         makes_inputs: bool = False,
         makes_outputs: bool = False,
+        parameter_users: Sequence[str] = (),
     ) -> None:
         if not isinstance(options, Options | None):
             raise ConfigError(f"options is {options!r}, expected tb.Options(...)")
@@ -50,6 +52,7 @@ class Signature:
         self.batched = config.max_batch_size > 0
         self._makes_inputs = makes_inputs or not config.inputs
         self.prepared = self._makes_inputs or any(each.decode for each in self.inputs.values())
+        self.parameter_users = [*parameter_users, *["group_by"] * bool(self.options.group_by)]
         self._check_model()
 
         if not self._makes_inputs:
@@ -80,6 +83,8 @@ class Signature:
                 "sequence_batching ties each request to a slot, and tritonbatch reorders rows. "
                 "Use: dynamic_batching { }"
             )
+        if self.config.response_cache and self.parameter_users:
+            raise ConfigError(cache_refusal(self.parameter_users[0]))
         by_rows = options.allowed_rows or any(each.packed for each in self.inputs.values())
         if not self.batched and (by_rows or any(each.counts for each in self.outputs.values())):
             raise ConfigError(
@@ -157,7 +162,9 @@ class Signature:
         tensor = self.config.outputs[name]
         declared = Output() if made_later else self.outputs.get(name, Output())
         _check_restated(f"output '{name}'", declared.dims, tensor)
-        return OutputField(name, declared, tensor.dtype, tensor.dims, tensor.wire_dims)
+        return OutputField(
+            name, declared, tensor.dtype, tensor.dims, tensor.wire_dims, self.batched
+        )
 
     def _check_result(self, field: OutputField) -> None:
         name, like = field.name, field.declared.like
@@ -176,6 +183,14 @@ class Signature:
             )
         if not self.inputs.get(like, Input()).decode:
             field.axes_like(next(each for each in self.received if each.name == like))
+
+
+def cache_refusal(parameter_user: str) -> str:
+    return (
+        f"{parameter_user} makes an answer depend on the request's parameters, which Triton's "
+        "response cache ignores, so one client would get another's answer. Remove from the "
+        "config: response_cache { enable: true }, or send the setting as an input tensor"
+    )
 
 
 def _check_names(kind: str, declared: Mapping[str, Any], known: Mapping[str, Any]) -> None:

@@ -1,43 +1,62 @@
-"""Conversions between lists, NumPy arrays and torch tensors.
+"""Brings lists, arrays and tensors into the library's form, and to the configured type.
 
-Within the library, host data is a NumPy array. Only BF16 data and data on a GPU are torch tensors.
+Data on the host is a NumPy array. Only data on a GPU is a torch tensor.
 """
 
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from .._spec.dtypes import BF16, BYTES, DTYPES, DType, dtype_of, to_bytes
+from .._spec.dtypes import BYTES, DType, dtype_of, to_bytes
 
-Array: TypeAlias = NDArray[Any] | torch.Tensor
-
-TORCH_DTYPES = {
-    dtype: torch.bfloat16 if dtype is BF16 else getattr(torch, dtype.storage.name)
-    for dtype in DTYPES.values()
-    if dtype is not BYTES
-}
+Array: TypeAlias = Any
 
 
-def from_storage(stored: NDArray[Any], dtype: DType) -> Array:
-    """An array of the storage type as an array of the real type."""
-    return torch.from_numpy(stored).view(torch.bfloat16) if dtype is BF16 else stored
+def is_tensor(value: Any) -> bool:
+    """Whether it is a torch tensor, which it cannot be if nothing has imported torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def to_torch(array: Array) -> Any:
-    """A tensor that shares the array's memory where it can. Object arrays stay as they are."""
-    if isinstance(array, torch.Tensor) or array.dtype.kind == "O":
-        return array
-    flags = array.flags
-    usable = flags.aligned and flags.writeable and min(array.strides, default=0) >= 0
-    return torch.from_numpy(array if usable else array.copy())
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
 
 
-def dense_copy(array: Array) -> Array:
-    if isinstance(array, np.ndarray):
-        return array.copy(order="C")
-    return array.clone(memory_format=torch.contiguous_format)
+def torch_module() -> Any:
+    """The module that holds all use of torch. Asking for it is what imports torch."""
+    from . import pytorch
+
+    return pytorch
+
+
+def with_row_axis(value: Any) -> Any:
+    return value[None] if is_array(value) else [value]
+
+
+def size_of(values: Iterable[Any]) -> int:
+    """The bytes in arrays and texts, and in lists and object arrays of those."""
+    total = 0
+    for value in values:
+        if isinstance(value, bytes | str):
+            total += len(value)
+        elif isinstance(value, list | tuple):
+            total += 8 * len(value) + size_of(each for each in value if type(each) is not list)
+        else:
+            total += getattr(value, "nbytes", 0)
+            if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+                total += sum(len(each) for each in value.flat if isinstance(each, bytes | str))
+    return total
+
+
+def are_equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two requests are known to hold the same inputs."""
+    return first.keys() == second.keys() and all(
+        isinstance(value, np.ndarray)
+        and isinstance(second[name], np.ndarray)
+        and np.array_equal(value, second[name])
+        for name, value in first.items()
+    )
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
@@ -45,29 +64,18 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
 
     Raises TypeError, with a text that continues a sentence about the tensor.
     """
-    if isinstance(value, torch.Tensor):
-        if value.requires_grad:
-            value = value.detach()
-        dtype_of(value.dtype)
-        if value.layout is not torch.strided or value.is_nested:
-            raise TypeError("is a sparse or nested tensor, expected a dense one")
-        on_host = value.is_cpu and value.dtype is not torch.bfloat16
-        value = value.resolve_neg()
-        tensor: Array = value.numpy() if on_host else value
-        return tensor
     if isinstance(value, list | tuple):
         value = _from_list(value, dtype)
-        if isinstance(value, torch.Tensor):
-            return as_array(value)
-    elif not isinstance(value, np.ndarray | np.generic):
+    if is_tensor(value):
+        return torch_module().from_tensor(value)
+    if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"is of type {type(value).__name__}, expected a tensor, an array or a list")
     array = np.asarray(value)
     if array.dtype.kind in "SUT":
         return array.astype(object)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if dtype_of(array.dtype) is BF16:
-        return from_storage(np.array(array.view(np.int16)), BF16)
+    dtype_of(array.dtype)
     return array
 
 
@@ -76,21 +84,26 @@ def _from_list(values: Any, dtype: DType | None) -> Array:
     while isinstance(first, list | tuple) and first:
         first = first[0]
     try:
-        if isinstance(first, torch.Tensor) and first is values[0]:
-            return torch.stack(list(values))
-        if dtype is BYTES or isinstance(first, bytes | str):
-            array = np.array(values, dtype=object)  # an "S" array would lose trailing NULs
-            if any(isinstance(item, list | tuple | np.ndarray) for item in array.flat):
-                raise ValueError
-            return array
-        array = np.array(values)
+        if is_tensor(first) and first is values[0]:
+            return torch_module().stack(values)
+        array = None if dtype is BYTES or isinstance(first, bytes | str) else np.array(values)
+        if array is None or array.dtype.kind in "SU":
+            # An array of text would lose trailing NULs, and would make text of any numbers.
+            return _objects(values)
         if dtype is not None and dtype.kind == "u" and array.dtype.kind == "f":
-            exact = np.array(values, dtype=object)  # NumPy reads [1, 2**63] as floats
+            exact = np.array(values, dtype=object)  # NumPy reads [1, 2**63] as floats.
             if all(type(item) is int and dtype.holds(item) for item in exact.flat):
                 return exact.astype(dtype.storage)
     except (ValueError, RuntimeError):
         raise TypeError("has rows of different shapes, expected equal ones") from None
     return array.astype(np.int64) if array.size == 0 else array
+
+
+def _objects(values: Any) -> Array:
+    array = np.array(values, dtype=object)
+    if any(issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, array.flat))):
+        raise ValueError
+    return array
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -101,7 +114,7 @@ def cast(array: Array, dtype: DType) -> Array:
     found = dtype_of(array.dtype)
     if found is BYTES and dtype is BYTES:
         try:
-            return to_bytes(np.asarray(array))
+            return to_bytes(array)
         except TypeError as error:
             raise ValueError(str(error)) from None
         except UnicodeError:
@@ -109,14 +122,16 @@ def cast(array: Array, dtype: DType) -> Array:
     if found is dtype:
         return array
     if 0 in array.shape:
-        return from_storage(np.empty(tuple(array.shape), dtype.storage), dtype)
+        return np.empty(tuple(array.shape), dtype.storage)
     if BYTES in (found, dtype) or (found.is_float and not dtype.is_float):
         raise TypeError(f"is {found.name}, expected {dtype.name}")
     low, high = dtype.range
-    narrows = not dtype.is_float and (found.range[0] < low or found.range[1] > high)
-    if narrows and (int(array.min()) < low or int(array.max()) > high):
-        raise ValueError(f"holds {found.name} values that do not fit {dtype.name}")
-    if isinstance(array, np.ndarray) and dtype is not BF16:
-        with np.errstate(over="ignore"):
-            return array.astype(dtype.storage)
-    return as_array(to_torch(array).to(TORCH_DTYPES[dtype]))
+    if not dtype.is_float and (found.range[0] < low or found.range[1] > high):
+        on_host = isinstance(array, np.ndarray)
+        least, most = (array.min(), array.max()) if on_host else torch_module().extremes([array])[0]
+        if int(least) < low or int(most) > high:
+            raise ValueError(f"holds {found.name} values that do not fit {dtype.name}")
+    if not isinstance(array, np.ndarray):
+        return array.to(torch_module().TORCH_DTYPES[dtype])
+    with np.errstate(over="ignore"):
+        return array.astype(dtype.storage)

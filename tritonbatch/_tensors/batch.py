@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from .layout import Layout
 
 
 class Batch(dict[str, Any]):
@@ -20,5 +17,14 @@ class Batch(dict[str, Any]):
 
     parameters: Mapping[str, Any] = MappingProxyType({})
     context: Sequence[dict[str, Any]] = ()
-    _layout: "Layout"
-    _shapes: list[NDArray[Any]]  # for each input, the shape that each request sent
+    _layout: Any  # The Layout that collated it.
+    _shapes: list[NDArray[Any]]  # For each input, the shape that each request sent.
+
+
+def hook_argument(
+    values: Mapping[str, Any], parameters: Mapping[str, Any], context: Sequence[Any] = ()
+) -> Batch:
+    """The mapping that a hook receives. Its parameters are a copy, which the hook may change."""
+    batch = Batch(values)
+    batch.parameters, batch.context = dict(parameters), context
+    return batch

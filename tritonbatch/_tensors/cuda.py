@@ -1,5 +1,7 @@
 """A CUDA device: one pinned copy in, padding on the device, one copy out for each output."""
 
+import contextlib
+import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,10 +12,12 @@ from .._spec.declarations import Input
 from .._spec.dtypes import DTYPES
 from .._spec.fields import InputField
 from .._spec.options import MAX_BYTES
+from . import pytorch
 from .batch import Batch
-from .device import Device
-from .layout import Layout, Request
-from .staging import Channel, Event, Launch, Stager
+from .device import NO_LIMIT, Device, TorchDevice, Verdict
+from .faults import is_out_of_memory
+from .layout import Inputs, Layout
+from .staging import PINNED_BYTES, Channel, Event, Launch, Stager
 
 
 class CudaChannel:
@@ -22,12 +26,17 @@ class CudaChannel:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def host_buffer(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.device(self.device)
 
-    def send(self, target: torch.Tensor, source: torch.Tensor) -> Event:
+    def is_resident(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_cuda
+
+    def host_buffer(self, size: int, pinned: bool) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=True)
-        return self.mark()
 
     def mark(self) -> Event:
         event: Event = torch.cuda.current_stream(self.device).record_event()
@@ -75,47 +84,94 @@ def _compare_kernels(channel: Channel, launch: Launch) -> None:
     ]
     moved = {name: torch.from_numpy(array).to(channel.device) for name, array in hosted[0].items()}
     found = Stager(channel, launch).collate(layout, [moved, *hosted[1:]], MAX_BYTES)
-    for name, expected in layout.collate(list(hosted), MAX_BYTES).items():
+    for name, expected in layout.collate(list(hosted), MAX_BYTES, pytorch).items():
         if not torch.equal(found[name].cpu(), expected):
             raise RuntimeError(f"it disagrees with the host kernel on '{name}'")
 
 
-class CudaDevice(Device):
-    overlaps = True
+def open_gpu(device: torch.device, warn: Callable[[str], None]) -> Device:
+    return CudaDevice(CudaChannel(device), lambda: load_kernel(device), warn)
 
-    def __init__(self, device: torch.device, warn: Callable[[str], None]) -> None:
-        super().__init__(device)
-        self._channel = CudaChannel(device)
-        with torch.cuda.device(device):
-            self._stager, path = choose_stager(self._channel, lambda: load_kernel(device), warn)
-        self.description = f"on {device}, by {path}"
+
+class CudaDevice(TorchDevice):
+    """Freeing pinned memory asks CUDA a question, and torch aborts the process if a dead context
+    cannot answer. So a pinned buffer is dropped only after a wait for its copy has succeeded."""
+
+    is_asynchronous = True
+
+    def __init__(
+        self, channel: Channel, load: Callable[[], Launch], warn: Callable[[str], None]
+    ) -> None:
+        super().__init__(channel.device)
+        self._channel = channel
+        with channel.current():
+            self._stager, path = choose_stager(channel, load, warn)
+        self._arriving: list[torch.Tensor] = []  # Pinned buffers that outputs are on their way to.
+        self.description = f"on {channel.device}, by {path}"
 
     def activate(self) -> None:
-        torch.cuda.set_device(self.torch)
+        pytorch.activate(self.name)
 
-    def collate(self, layout: Layout, requests: list[Request], max_bytes: int) -> Batch:
-        with torch.cuda.device(self.torch):  # older torch exports the current device's tensors only
+    def inspect(self, layout: Layout, requests: list[Inputs]) -> list[Verdict]:
+        """Also checks the bounds of tensors on the device, which the host kernel cannot read."""
+        verdicts = super().inspect(layout, requests)
+        for field in layout.fields:
+            if field.bounds is None:
+                continue
+            resident = {
+                index: request[field.name]
+                for index, request in enumerate(requests)
+                if not isinstance(verdicts[index], str)
+                and self._channel.is_resident(request[field.name])
+                and request[field.name].numel()
+            }
+            low, high = field.bounds
+            for index, pair in zip(resident, pytorch.extremes([*resident.values()]), strict=True):
+                for value in pair:
+                    if not low <= value <= high:
+                        expected = f"expected values from {low} to {high}"
+                        verdicts[index] = f"input '{field.name}' holds {value}, {expected}"
+        return verdicts
+
+    def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int = NO_LIMIT) -> Batch:
+        with self._channel.current():  # Older torch exports the current device's tensors only.
             return self._stager.collate(layout, requests, max_bytes)
 
     def fetch(self, results: dict[str, Any], keep: bool = False) -> Callable[[], Mapping[str, Any]]:
-        for name, value in results.items():
-            if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-                results[name] = [self._to_host(row, keep) for row in value]
-            else:
-                results[name] = self._to_host(value, keep)
+        for name, value in results.items() if not keep else ():
+            # A tuple stays a tuple, which is refused as an output on every device.
+            listed = isinstance(value, list) and value and isinstance(value[0], torch.Tensor)
+            results[name] = list(map(self._to_host, value)) if listed else self._to_host(value)
         done = self._channel.mark()
 
         def wait() -> Mapping[str, Any]:
             done.synchronize()
+            self._arriving.clear()
             return results
 
         return wait
 
-    def _to_host(self, value: Any, keep: bool) -> Any:
-        if keep or not isinstance(value, torch.Tensor):
+    def _to_host(self, value: Any) -> Any:
+        if not self._channel.is_resident(value) or value.layout is not torch.strided:
             return value
-        # The copy lands in pinned memory from torch's cache. Only this device's stream is awaited.
-        return value.detach().to("cpu", non_blocking=value.device == self.torch)
+        if value.device != self.name or not 0 < value.nbytes <= PINNED_BYTES:
+            return value.detach().cpu()
+        self._arriving.append(self._channel.host_buffer(value.nbytes, pinned=True))
+        target = self._arriving[-1].view(value.dtype).view(value.shape)
+        self._channel.copy(target, value.detach())
+        return target
 
     def settle(self) -> None:
         self._channel.mark().synchronize()
+
+    def is_lost(self, error: BaseException) -> bool:
+        try:
+            self.settle()
+        except RuntimeError as again:
+            return not is_out_of_memory(again)
+        return False
+
+    def abandon(self) -> bool:
+        # This reference is never given up, so not even the end of the process frees the buffers.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        return True

@@ -1,70 +1,92 @@
 """Where a model's tensors live: how a batch gets there, and how results come back."""
 
+import contextlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-import torch
-
 from .. import _kernel
-from .._errors import ConfigError
+from .arrays import is_tensor, torch_module
 from .batch import Batch
-from .layout import Layout, Request
+from .faults import is_out_of_memory, reports_dead_context
+from .layout import Inputs, Layout
+
+Verdict = tuple[int, tuple[int, ...]] | str  # A request's rows and sizes, or its fault.
+# The planner has kept each call within max_bytes already.
+NO_LIMIT = 2**62
 
 
 class Device:
-    """The CPU. `CudaDevice` overrides every step."""
+    """The host, for a model of NumPy arrays.
 
-    overlaps = False  # whether a call goes on after `predict` returns
+    Attributes:
+        name: The device as the model's author sees it.
+    """
+
+    is_asynchronous = False  # Whether a call goes on after `predict` has returned.
     description = "on the CPU, padded by the host kernel"
 
-    def __init__(self, device: torch.device) -> None:
-        self.torch = device
-        _kernel.set_threads(torch.get_num_threads())
+    def __init__(self, name: Any) -> None:
+        self.name = name
 
     def activate(self) -> None:
         """Makes this the calling thread's current device."""
 
-    def collate(self, layout: Layout, requests: list[Request], max_bytes: int) -> Batch:
+    def inference(self) -> contextlib.AbstractContextManager[Any]:
+        """The mode in which the author's code runs."""
+        return contextlib.nullcontext()
+
+    def inspect(self, layout: Layout, requests: list[Inputs]) -> list[Verdict]:
+        return layout.checking.inspect(requests)
+
+    def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int = NO_LIMIT) -> Batch:
         return layout.collate(requests, max_bytes)
 
     def fetch(self, results: dict[str, Any], keep: bool = False) -> Callable[[], Mapping[str, Any]]:
         """Starts to bring results to the host, and returns a function that waits for them."""
         for name, value in results.items():
-            if isinstance(value, torch.Tensor) and not (value.is_cpu or keep):
-                results[name] = value.detach().cpu()  # the model uses a device of its own
+            if is_tensor(value) and not (value.is_cpu or keep):
+                results[name] = value.detach().cpu()  # The model uses a device of its own.
         return lambda: results
 
     def settle(self) -> None:
-        """Waits until tensors that stay on the device are ready for another process."""
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        """Waits until the device has finished with every tensor that it was given."""
+
+    def is_lost(self, error: BaseException) -> bool:
+        """Whether the error has killed this process's CUDA context."""
+        return reports_dead_context(error)
+
+    def abandon(self) -> bool:
+        """Gives up on a lost device. Returns whether there really was one, since the words of an
+        error alone must not disable a model."""
+        return uses_cuda()
 
 
-def check_device(device: str | torch.device) -> torch.device:
-    device = torch.device(device)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise ConfigError(f"the device is {device}, expected cpu or cuda")
-    if not torch.cuda.is_available():
-        reason = "finds no GPU" if torch.version.cuda else "was built without CUDA"
-        raise ConfigError(
-            f"the model is placed on {device}, but torch {torch.__version__} {reason}. Install a "
-            "CUDA build of torch, or write in config.pbtxt: instance_group [{ kind: KIND_CPU }]"
-        )
-    if device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    if device.index >= torch.cuda.device_count():
-        raise ConfigError(
-            f"the device is {device}, but torch sees {torch.cuda.device_count()} GPUs"
-        )
-    return device
+class TorchDevice(Device):
+    """The host, for a model of torch tensors. `CudaDevice` builds on it."""
+
+    def __init__(self, name: Any) -> None:
+        super().__init__(name)
+        self._torch = torch_module()
+        _kernel.set_threads(self._torch.threads())
+
+    def inference(self) -> contextlib.AbstractContextManager[Any]:
+        mode: contextlib.AbstractContextManager[Any] = self._torch.inference_mode()
+        return mode
+
+    def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int = NO_LIMIT) -> Batch:
+        return layout.collate(requests, max_bytes, self._torch)
+
+    def settle(self) -> None:
+        self._torch.synchronize()
+
+    def is_lost(self, error: BaseException) -> bool:
+        # The device's own word decides where there is one, since a message may quote a client.
+        try:
+            return not self._torch.synchronize() and reports_dead_context(error)
+        except RuntimeError as again:
+            return not is_out_of_memory(again)
 
 
-def open_device(device: str | torch.device, warn: Callable[[str], None]) -> Device:
-    device = check_device(device)
-    if device.type == "cpu":
-        return Device(device)
-    from .cuda import CudaDevice
-
-    return CudaDevice(device, warn)
+def uses_cuda() -> bool:
+    return "libcuda.so" in Path("/proc/self/maps").read_text(errors="replace")

@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .. import _kernel
 from .._spec.dtypes import BF16, BYTES, DType
 from .._spec.fields import InputField, find_ties
-from .arrays import Array, from_storage
+from .arrays import Array
 from .batch import Batch
 
-Request = Mapping[str, Any]
+Inputs = Mapping[str, Any]  # One request's tensors, or those of some of its rows.
 
 
 class Layout:
@@ -22,7 +21,7 @@ class Layout:
     Attributes:
         tensors: Name and type of everything in a batch, in the order that the kernel returns it.
         geometry: What the planner needs to know of each input.
-        rigid: The places in a row's variable sizes that may not be padded.
+        exact_axes: The places in a row's variable sizes that may not be padded.
         checking: The kernel's form of the fields.
         trusting: The same without bounds, for requests that have passed `inspect`.
     """
@@ -51,8 +50,9 @@ class Layout:
                 )
         self.geometry = tuple(map(_extent, fields))
         ragged = (field.ragged for field in fields for _ in field.axes)
-        self.rigid = [index for index, padded in enumerate(ragged) if not padded]
+        self.exact_axes = [index for index, padded in enumerate(ragged) if not padded]
         self._names = [name for name, _ in self.tensors]
+        self.has_objects = any(field.dtype is BYTES for field in fields)
         self._plain = not any(field.dtype in (BF16, BYTES) for field in fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,16 +62,18 @@ class Layout:
     def __deepcopy__(self, _: object) -> "Layout":
         return self  # it never changes
 
-    def collate(self, requests: list[Request], max_bytes: int, check: bool = False) -> Batch:
+    def exact_sizes(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple([size[index] for index in self.exact_axes])
+
+    def collate(
+        self, requests: list[Inputs], max_bytes: int, pytorch: Any = None, check: bool = False
+    ) -> Batch:
+        """A batch of NumPy arrays or, given the module `pytorch`, of torch tensors."""
         native = self.checking if check else self.trusting
         arrays, shapes = native.collate(requests, max_bytes)
-        if self._plain:
-            tensors: Any = map(torch.from_numpy, arrays)
-        else:
-            tensors = [
-                array if dtype is BYTES else torch.as_tensor(from_storage(array, dtype))
-                for array, (_, dtype) in zip(arrays, self.tensors, strict=True)
-            ]
+        tensors: Any = arrays
+        if pytorch:
+            tensors = map(pytorch.from_numpy if self._plain else pytorch.to_tensor, arrays)
         return self.batch(zip(self._names, tensors), shapes)  # noqa: B905 (strict= is slow)
 
     def batch(self, tensors: Any, shapes: list[NDArray[Any]]) -> Batch:
@@ -89,12 +91,12 @@ def _extent(field: InputField) -> tuple[int, int, int, bool]:
 
 def repeat_row(row: Array, shape: tuple[int, ...]) -> Array:
     """A view of `row` at a larger shape. Nothing is copied until the kernel reads it."""
-    return row.expand(shape) if isinstance(row, torch.Tensor) else np.broadcast_to(row, shape)
+    return np.broadcast_to(row, shape) if isinstance(row, np.ndarray) else row.expand(shape)
 
 
 def default_for(field: InputField, rows: int, sizes: Sequence[int] = ()) -> Array:
     """An omitted input's default. A scalar takes `sizes` on the variable axes."""
-    value = from_storage(np.asarray(field.default), field.dtype)
+    value = np.asarray(field.default)
     variable = iter(sizes)
     dims = value.shape or [size if size >= 0 else next(variable) for size in field.dims]
     return repeat_row(value, (rows, *dims))

@@ -5,19 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .. import _kernel
-from .._errors import ConfigError, OutputError, RowCountError
+from .._errors import ConfigError, OutputError, RowError
 from .._spec.config import matches, reshaped
 from .._spec.declarations import Input, Output
-from .._spec.dtypes import DType, dtype_of
+from .._spec.dtypes import BYTES, DType, dtype_of
 from .._spec.fields import InputField, OutputField, variable_axes
 from .._spec.options import round_up
-from . import torch_ops
-from .arrays import Array, as_array, cast, to_torch
+from .arrays import Array, as_array, cast, is_array, is_tensor, torch_module
 from .batch import Batch
+from .copies import copy_value
 from .layout import Layout
 
 
@@ -35,20 +34,38 @@ def check_mapping(results: Any, names: Sequence[str]) -> Mapping[str, Any]:
     for name in names:
         if name not in results:
             returned = [key for key in results if isinstance(key, str)]
-            raise OutputError(f"output '{name}' is missing; the model returned the keys {returned}")
+            raise RowError(f"output '{name}' is missing; the model returned the keys {returned}")
     return results
 
 
-def open_outputs(results: Mapping[str, Any], declared: Mapping[str, Output]) -> list[OutputField]:
-    """Where no config lists the outputs: all that was returned, but for lengths used to cut."""
-    cutting = {each.lengths or each.counts for each in declared.values()} - {None}
-    check_mapping(results, [str(key) for key in cutting])
-    return [
-        OutputField(name, each, dims=None if each.dims is None else tuple(each.dims))
-        for name in results
-        if name in declared or name not in cutting
-        for each in [declared.get(name) or Output()]
-    ]
+def open_outputs(
+    results: Any, declared: Mapping[str, Output], batch: Batch, must_declare: bool
+) -> list[OutputField]:
+    """Where no config lists the outputs: all that was returned, but for lengths used to cut.
+
+    With `must_declare`, an output that may hold the batch's padding needs a declaration.
+    """
+    cutting = [key for each in declared.values() if (key := each.lengths or each.counts)]
+    check_mapping(results, [*declared, *cutting])
+    padded = [each.name for each in batch._layout.fields if each.axes]
+    fields = []
+    for name in results:
+        if name not in declared and name in cutting:
+            continue
+        if must_declare and padded and name not in declared and _has_inner_axes(results[name]):
+            raise OutputError(
+                f"input '{padded[0]}' is padded, so say how output '{name}' is cut. Add to "
+                f'outputs: "{name}": tb.Output(like="{padded[0]}"), or tb.Output() to trim nothing'
+            )
+        each = declared.get(name) or Output()
+        fields.append(OutputField(name, each, dims=None if each.dims is None else tuple(each.dims)))
+    return fields
+
+
+def _has_inner_axes(value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return getattr(value, "ndim", 0) > 1
+    return any(isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in value)
 
 
 def split_output(
@@ -65,33 +82,43 @@ def split_output(
     """
     rows = batch._shapes[0][:, 0]
     declared, value, total = field.declared, results[field.name], sum(rows.tolist())
-    if isinstance(value, tuple) and any(
-        isinstance(each, np.ndarray | torch.Tensor) for each in value
-    ):
+    if isinstance(value, tuple) and any(map(is_array, value)):
         # Were it as long as the batch by chance, a request would get every request's rows.
         raise OutputError(
             f"output '{field.name}' is a tuple of tensors, expected one tensor or a list of rows"
         )
     trimmed = declared.like or declared.lengths or declared.counts
-    try:
-        array = as_array(value, field.dtype)
-        if declared.like:
-            array, cut = _cut_like(field, array, batch)
-        elif trimmed:
-            array, cut = _cut_by_lengths(field, array, results, total)
-        else:
-            array = conform(field, array, total)
-            cut = _Cut(_whole_shapes(rows, array.shape[1:]))
-        return _divide(field, array, cut, rows, wanted, borrow)
-    except RowCountError:
-        raise
-    except (TypeError, OutputError, ConfigError) as error:
-        if trimmed or not isinstance(value, list | tuple) or len(value) != total:
-            named = f"output '{field.name}' " * isinstance(error, TypeError)
-            raise OutputError(f"{named}{error}") from None
+    listed = isinstance(value, list | tuple)
+    by_row = listed and not trimmed and len(value) == total
+    # With no configured type, one array for a whole list would let neighbours change a row's type.
+    untyped_list = listed and field.dtype is None
+    if not (by_row and untyped_list):
+        try:
+            plain = untyped_list and not any(map(is_array, value))
+            array = as_array(value, BYTES if plain else field.dtype)
+            if declared.like:
+                array, cut = _cut_like(field, array, batch)
+            elif trimmed:
+                array, cut = _cut_by_lengths(field, array, results, total)
+            else:
+                array = conform(field, array, total)
+                cut = _Cut(_whole_shapes(rows, array.shape[1:]))
+            return _divide(field, array, cut, rows, wanted, borrow, plain)
+        except (TypeError, OutputError, ConfigError) as error:
+            if not by_row and isinstance(error, TypeError):
+                raise RowError(f"output '{field.name}' {error}") from None
+            if not by_row:
+                raise OutputError(error) if isinstance(error, ConfigError) else error from None
     # The rows of a list stand by themselves: each has its own length, and its own faults.
     parts = [_listed_row(field, row) for row in value]
     return _regroup(field, parts, rows, wanted, False, np.empty((0, 0)))
+
+
+def _own_objects(part: Any, from_list: bool) -> Any:
+    """A request's own copy of its objects. Those of a list get the type that they share."""
+    if not isinstance(part, np.ndarray):
+        return part
+    return copy_value(as_array(part.tolist()).reshape(part.shape) if from_list else part)
 
 
 def conform(field: OutputField, array: Array, rows: int, flat: bool = False) -> Array:
@@ -105,7 +132,11 @@ def conform(field: OutputField, array: Array, rows: int, flat: bool = False) -> 
             return array.reshape(rows, *dims)
         if not flat and field.wire_dims is not None and matches(shape[1:], field.wire_dims):
             return array.reshape(reshaped(shape, 1, field.wire_dims, dims))
-    raise OutputError(f"output '{field.name}' has shape {list(shape)}, expected {[rows, *dims]}")
+    # One request's data can change the inner axes. Wrong rows are the model's own mistake.
+    raise (RowError if flat or shape[:1] == (rows,) else OutputError)(
+        f"output '{field.name}' has shape {field.shown(shape)}, "
+        f"expected {field.shown((rows, *dims))}"
+    )
 
 
 def _whole_shapes(rows: NDArray[Any], dims: Sequence[int]) -> NDArray[Any]:
@@ -134,8 +165,9 @@ def _cut_like(field: OutputField, array: Array, batch: Batch) -> tuple[Array, _C
         padded = round_up(int(sent[:, theirs].max()), source.allowed)
         if mine >= array.ndim or array.shape[mine] != padded:
             raise TypeError(
-                f"has shape {list(array.shape)}, expected {padded} on axis {mine} like input "
-                f"'{source.name}'. For another length, use tb.Output(lengths=...)"
+                f"has shape {field.shown(array.shape)}, expected {padded} on axis "
+                f"{mine - (not field.has_rows)} like input '{source.name}'. "
+                "For another length, use tb.Output(lengths=...)"
             )
         shapes[:, mine] = sent[:, theirs]
     return array, _Cut(shapes, left=source.declared.side == "left")
@@ -147,7 +179,7 @@ def _cut_by_lengths(
     key = field.declared.lengths or field.declared.counts or ""
     try:
         given = as_array(results[key])
-        lengths = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
+        lengths = np.asarray(given.cpu() if is_tensor(given) else given)
     except TypeError as error:
         raise TypeError(f"is cut by '{key}', which {error}") from None
     if field.dims is not None:
@@ -163,12 +195,12 @@ def _cut_by_lengths(
     lengths = lengths.astype(np.int64).reshape(rows, -1)
     flat = bool(field.declared.counts)
     if flat and lengths.min() < 0:
-        raise RowCountError(
-            f"output '{field.name}' is cut by '{key}', which holds a negative count"
-        )
+        raise RowError(f"output '{field.name}' is cut by '{key}', which holds a negative count")
     array = conform(field, array, int(lengths.sum()) if flat else rows, flat)
     if array.ndim + flat <= axes[-1]:
-        raise TypeError(f"has shape {list(array.shape)}, with too few axes to cut by '{key}'")
+        raise TypeError(
+            f"has shape {field.shown(array.shape)}, with too few axes to cut by '{key}'"
+        )
     shapes = _whole_shapes(np.ones(rows), (0,) * flat + tuple(array.shape[1:]))
     shapes[:, axes] = lengths
     return array, _Cut(shapes, field.declared.side == "left", flat, by_row=True)
@@ -181,6 +213,7 @@ def _divide(
     rows: NDArray[Any],
     wanted: Sequence[bool] | None,
     borrow: bool,
+    from_list: bool,
 ) -> list[Any]:
     cast_parts = False
     if field.dtype is not None:
@@ -198,7 +231,9 @@ def _divide(
     if isinstance(array, np.ndarray):
         parts = _kernel.split(array, shapes, cut.left, cut.flat, picked, borrow)
     else:
-        parts = torch_ops.cut(array, shapes.tolist(), cut.left, cut.flat, picked)
+        parts = torch_module().cut(array, shapes.tolist(), cut.left, cut.flat, picked)
+    if field.dtype is None and array.dtype == object:
+        parts = [_own_objects(part, from_list) for part in parts]
     if cast_parts:
         parts = [None if part is None else _cast_part(field, part) for part in parts]
     for row in faulty:
@@ -224,7 +259,7 @@ def _listed_row(field: OutputField, row: Any) -> Array | OutputError:
         array = as_array([row], field.dtype)
         if array.shape == (1, 0) and field.dims:  # an empty list cannot show its other axes
             array = array.reshape(1, 0, *(max(size, 0) for size in field.dims[1:]))
-        return _cast_part(field, conform(field, array, 1))
+        return copy_value(_cast_part(field, conform(field, array, 1)))
     except TypeError as error:
         return OutputError(f"output '{field.name}' {error}")
     except OutputError as error:
@@ -251,8 +286,15 @@ def _regroup(
             grouped.append(no_rows)
         else:
             error = next((part for part in mine if isinstance(part, OutputError)), None)
-            grouped.append(error or join(field, mine, left))
+            grouped.append(error or _joined_or_fault(field, mine, left))
     return grouped
+
+
+def _joined_or_fault(field: OutputField, parts: list[Array], left: bool) -> Array | OutputError:
+    try:
+        return join(field, parts, left)
+    except (OutputError, ConfigError) as error:
+        return OutputError(str(error))
 
 
 def join(field: OutputField, parts: list[Array], left: bool) -> Array:
@@ -260,13 +302,15 @@ def join(field: OutputField, parts: list[Array], left: bool) -> Array:
     if len(parts) == 1:
         return parts[0]
     model = next((part for part in parts if 0 not in part.shape), parts[0])
-    dtype = dtype_of(model.dtype)
-    parts = [cast(part, dtype) if 0 in part.shape else part for part in parts]
-    if any(part.ndim != model.ndim or part.dtype != model.dtype for part in parts):
+    filled = [part for part in parts if 0 not in part.shape] or [model]
+    dtypes = {dtype_of(part.dtype) for part in filled}
+    if any(part.ndim != model.ndim for part in parts) or (len(dtypes) > 1 and is_tensor(model)):
         raise OutputError(f"output '{field.name}' changes its type or rank from row to row")
+    dtype = dtype_of(np.result_type(*(each.storage for each in dtypes)))
+    parts = [part.astype(object) if dtype is BYTES else cast(part, dtype) for part in parts]
     layout = _joining(field.name, dtype, model.ndim, left, field.declared.pad)
-    if isinstance(model, torch.Tensor):
-        return torch_ops.pad([to_torch(part) for part in parts], layout.fields[0], model.device)
+    if is_tensor(model):
+        return torch_module().pad(parts, layout.fields[0], model.device)
     return layout.trusting.collate([{field.name: part} for part in parts], 2**63 - 1)[0][0]
 
 

@@ -3,6 +3,7 @@
 Nothing here is specific to CUDA: with a `Channel` for CPU tensors, the same code runs in tests.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,18 +12,16 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from .. import _kernel
 from .._spec.dtypes import BOOL, BYTES
-from . import torch_ops
-from .arrays import TORCH_DTYPES, to_torch
+from . import pytorch
 from .batch import Batch
-from .layout import Layout, Request
+from .layout import Inputs, Layout
 
-BUFFERS = 2  # one for the call that runs and one for the next
-KEPT_BYTES = 256 << 20  # a larger buffer serves one call and is dropped
-LEAST_SAVING = 256 << 10  # what crosses the bus in the time that a kernel launch takes
+BUFFERS = 2  # One is for the call that runs, and one for the next.
+PINNED_BYTES = 256 << 20  # torch never gives pinned memory back, so a larger buffer is not pinned.
+LEAST_SAVING = 256 << 10  # This much crosses the bus in the time that a kernel launch takes.
 
 
 class Event(Protocol):
@@ -33,14 +32,23 @@ class Event(Protocol):
 class Channel(Protocol):
     """The few operations that differ between a GPU and its stand-in."""
 
-    device: torch.device
+    device: Any
     dlpack_type: int
 
-    def host_buffer(self, size: int) -> torch.Tensor:
-        """Aligned uint8 memory that the device can read by itself."""
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes the device the current one for a while."""
 
-    def send(self, target: torch.Tensor, source: torch.Tensor) -> Event:
-        """Starts a copy. The event is done when `source` may be written again."""
+    def is_resident(self, value: Any) -> bool:
+        """Whether it is a tensor on such a device."""
+
+    def host_buffer(self, size: int, pinned: bool) -> Any:
+        """An aligned uint8 tensor. The device can read a pinned one by itself."""
+
+    def copy(self, target: Any, source: Any) -> None:
+        """Starts a copy. With memory that is not pinned, it also waits for it."""
+
+    def mark(self) -> Event:
+        """An event that is done when all the work started so far is."""
 
 
 Launch = Callable[[int, int, int, int], None]
@@ -53,13 +61,14 @@ class Stager:
         self._channel = channel
         self._launch = launch
         self._least_saving = least_saving if launch else -1
-        self._sent: deque[tuple[torch.Tensor, Event]] = deque()
+        # The pinned buffers, least recently used first, each with the event that ends its copy.
+        self._buffers: deque[tuple[Any, Event | None]] = deque()
 
-    def collate(self, layout: Layout, requests: list[Request], max_bytes: int) -> Batch:
+    def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int) -> Batch:
         apart = {field.name for field in layout.fields if field.dtype is BYTES}
         if self._launch is None:
-            names = layout.index
-            apart.update(n for n in names if any(self._is_resident(each[n]) for each in requests))
+            resident = self._channel.is_resident
+            apart.update(n for n in layout.index if any(resident(each[n]) for each in requests))
         if not apart:
             return self._stage(layout, requests, max_bytes)
         staged, others = _divide(layout, frozenset(apart))
@@ -71,52 +80,56 @@ class Stager:
             {name: tensors[name] for name, _ in layout.tensors}, [shapes[n] for n in layout.index]
         )
 
-    def _is_resident(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.device.type == self._channel.device.type
-
-    def _stage(self, layout: Layout, requests: list[Request], max_bytes: int) -> Batch:
+    def _stage(self, layout: Layout, requests: list[Inputs], max_bytes: int) -> Batch:
         channel = self._channel
         stage = _kernel.Stage(
             layout.trusting, requests, max_bytes, channel.dlpack_type, self._least_saving
         )
         size = stage.sent_bytes
-        host = self._free_buffer(size)
+        host = self._free_buffer(size) if size <= PINNED_BYTES else channel.host_buffer(size, False)
         # Fresh from torch's allocator, so a batch that the user keeps is never overwritten.
-        target = torch.empty(stage.total_bytes, dtype=torch.uint8, device=channel.device)
+        target = pytorch.empty_bytes(stage.total_bytes, channel.device)
         work = stage.write(host.numpy(), target.data_ptr())
-        event = channel.send(target[:size], host[:size])
-        if len(host) <= KEPT_BYTES:
-            self._sent.append((host, event))
+        channel.copy(target[:size], host[:size])
+        if size <= PINNED_BYTES:
+            self._buffers[-1] = (host, channel.mark())
         if work is not None and self._launch is not None:
             self._launch(*work)
         tensors = {}
         for (name, dtype), (at, shape) in zip(layout.tensors, stage.tensors(), strict=True):
             end = at + math.prod(shape) * dtype.storage.itemsize
-            tensors[name] = target[at:end].view(TORCH_DTYPES[dtype]).view(shape)
+            tensors[name] = target[at:end].view(pytorch.TORCH_DTYPES[dtype]).view(shape)
         return layout.batch(tensors, stage.shapes())
 
-    def _free_buffer(self, size: int) -> torch.Tensor:
-        if self._sent and (len(self._sent) >= BUFFERS or self._sent[0][1].query()):
-            buffer, event = self._sent.popleft()
-            event.synchronize()
-            if len(buffer) >= size:
-                return buffer
+    def _free_buffer(self, size: int) -> Any:
+        """A pinned buffer that no copy is reading. It is now the last of `_buffers`."""
+        buffers = self._buffers
+        if buffers:
+            buffer, event = buffers[0]
+            if event is None or len(buffers) >= BUFFERS or event.query():
+                if event:
+                    event.synchronize()
+                buffers.popleft()
+                if len(buffer) >= size:
+                    buffers.append((buffer, None))
+                    return buffer
         rounded = 1 << max(size - 1, 4095).bit_length()
-        return self._channel.host_buffer(rounded if rounded <= KEPT_BYTES else size)
+        buffers.append((self._channel.host_buffer(rounded, True), None))
+        return buffers[-1][0]
 
-    def _collate_apart(self, layout: Layout, requests: list[Request], max_bytes: int) -> Batch:
+    def _collate_apart(self, layout: Layout, requests: list[Inputs], max_bytes: int) -> Batch:
         """One input that cannot be staged: BYTES, or rows on the device with no kernel there."""
         (field,) = layout.fields
         device = self._channel.device
         values = [request[field.name] for request in requests]
         if field.dtype is BYTES:
-            batch = layout.collate(requests, max_bytes)
+            batch = layout.collate(requests, max_bytes, pytorch)
         else:
             # The host kernel makes the mask and the lengths from the shapes alone.
             sizes = ([len(value), *(value.shape[axis] for axis in field.axes)] for value in values)
             outlines = [{field.name: np.broadcast_to(np.False_, size)} for size in sizes]
-            batch = _outline(layout).collate(list(outlines), max_bytes)
-            batch[field.name] = torch_ops.pad([to_torch(value) for value in values], field, device)
+            batch = _outline(layout).collate(list(outlines), max_bytes, pytorch)
+            batch[field.name] = pytorch.pad(values, field, device)
             batch = layout.batch(batch, [np.array([value.shape for value in values], np.int64)])
         for _, name, _ in field.companions:
             batch[name] = batch[name].to(device)

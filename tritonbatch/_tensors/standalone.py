@@ -6,8 +6,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
 from .. import _kernel
 from .._errors import ConfigError, OutputError
 from .._spec.declarations import Input, Output
@@ -15,22 +13,23 @@ from .._spec.dtypes import BYTES, DTYPES, dtype_of
 from .._spec.fields import InputField, OutputField
 from .._spec.options import MAX_BYTES
 from .._spec.signature import check_declarations
-from .arrays import as_array, cast, to_torch
+from . import pytorch
+from .arrays import as_array, cast, is_tensor
 from .batch import Batch
-from .checks import outside_bounds
-from .device import Device, check_device, open_device
+from .device import Device
 from .layout import Layout, default_for
-from .split import check_mapping, open_outputs, split_output
+from .placement import open_device
+from .split import open_outputs, split_output
 
 _LAYOUTS: dict[Any, Layout] = {}
 _DEVICE_LOCK = threading.Lock()  # staging buffers are shared by all callers
-_kernel.set_threads(torch.get_num_threads())
+_kernel.set_threads(pytorch.threads())
 
 
 def collate(
     requests: Iterable[Mapping[str, Any]],
     inputs: Mapping[str, Input] | None = None,
-    device: str | torch.device = "cpu",
+    device: Any = "cpu",
     *,
     max_bytes: int = MAX_BYTES,
 ) -> Batch:
@@ -48,15 +47,13 @@ def collate(
     listed = requests if type(requests) is list else list(requests)
     if device == "cpu":
         try:
-            return _layout(listed, inputs).collate(listed, max_bytes, check=True)
+            return _layout(listed, inputs).collate(listed, max_bytes, pytorch, check=True)
         except (TypeError, ValueError, LookupError, AttributeError, BufferError, RuntimeError):
             pass  # the general path converts what it can, and explains the rest
-    target = _device(check_device(device))
-    listed = _normalise(listed, check_declarations(inputs, Input), target.torch)
+    target = _device(pytorch.check_device(device))
+    listed = _normalise(listed, check_declarations(inputs, Input), target.name)
     layout = _layout(listed, inputs)
-    for index, problem in enumerate(
-        outside_bounds(layout, listed, layout.checking.inspect(listed))
-    ):
+    for index, problem in enumerate(target.inspect(layout, listed)):
         if isinstance(problem, str):
             raise ValueError(f"request {index}: {problem}")
     with _DEVICE_LOCK:
@@ -68,7 +65,7 @@ def split(
     results: Mapping[str, Any] | None = None,
     outputs: Mapping[str, Output] | None = None,
     *,
-    device: str | torch.device | None = None,
+    device: Any = None,
 ) -> list[dict[str, Any]]:
     """Undoes `collate`: one dict of tensors for each request.
 
@@ -90,23 +87,22 @@ def split(
             for f in batch._layout.fields
         ]
     else:
-        fields = open_outputs(check_mapping(results, list(declared)), declared)
+        fields = open_outputs(results, declared, batch, False)
     if device is not None:
         results = {
-            name: value.to(device) if isinstance(value, torch.Tensor) else value
-            for name, value in results.items()
+            name: value.to(device) if is_tensor(value) else value for name, value in results.items()
         }
     answers: list[dict[str, Any]] = [{} for _ in batch._shapes[0]]
     for field in fields:
         for answer, part in zip(answers, split_output(field, results, batch), strict=True):
             if isinstance(part, OutputError):
                 raise part
-            answer[field.name] = to_torch(part)
+            answer[field.name] = pytorch.to_tensor(part)
     return answers
 
 
 @functools.cache
-def _device(device: torch.device) -> Device:
+def _device(device: Any) -> Device:
     return open_device(device, warnings.warn)
 
 
@@ -139,7 +135,7 @@ def _layout(requests: list[Any], inputs: Mapping[str, Input] | None) -> Layout:
     return layout
 
 
-def _normalise(requests: list[Any], inputs: dict[str, Input], device: torch.device) -> list[Any]:
+def _normalise(requests: list[Any], inputs: dict[str, Input], device: Any) -> list[Any]:
     """The requests with every value an array that the kernel reads, and defaults filled in."""
     if not requests:
         raise ValueError("got no requests, expected at least one")
@@ -176,9 +172,9 @@ def _normalise(requests: list[Any], inputs: dict[str, Input], device: torch.devi
     return converted
 
 
-def _convert(value: Any, declared: Input | None, device: torch.device) -> Any:
+def _convert(value: Any, declared: Input | None, device: Any) -> Any:
     dtype = None if declared is None or declared.dtype is None else dtype_of(declared.dtype)
-    if isinstance(value, torch.Tensor) and not value.is_cpu and value.device != device:
+    if is_tensor(value) and not value.is_cpu and value.device != device:
         value = value.to(device)
     array = as_array(value, dtype)
     if array.ndim == 0:

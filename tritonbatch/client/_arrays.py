@@ -1,6 +1,7 @@
 """Turns what a caller has (arrays, lists, strings) into requests, and responses into a result."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -110,7 +111,9 @@ def _column(tensor: TensorConfig, value: Any, batched: bool) -> Any:
         raise kind(f"input '{tensor.name}' {error}") from None
 
 
-def to_requests(inputs: Any, config: ModelConfig) -> tuple[list[Arrays], bool]:
+def to_requests(
+    inputs: Any, config: ModelConfig, most_bytes: float = math.inf
+) -> tuple[list[Arrays], bool]:
     """The requests that carry `inputs` in order, and whether its rows differ in shape."""
     if not isinstance(inputs, Mapping):
         raise TypeError(f"got {type(inputs).__name__}, expected a dict with {list(config.inputs)}")
@@ -138,8 +141,23 @@ def to_requests(inputs: Any, config: ModelConfig) -> tuple[list[Arrays], bool]:
     for run, end in zip(runs, itertools.accumulate(runs), strict=True):
         for first in range(end - run, end, most):
             part = slice(first, min(first + most, end))
-            requests.append({name: np.asarray(column[part]) for name, column in columns.items()})
+            arrays = {name: np.asarray(column[part]) for name, column in columns.items()}
+            requests += _within(arrays, most_bytes)
     return requests, bool(uneven)
+
+
+def _within(arrays: Arrays, most_bytes: float) -> list[Arrays]:
+    """Halves a request until each part is small enough, or is one row."""
+    rows = len(next(iter(arrays.values())))
+    size = sum(
+        sum(len(item) + 4 for item in array.flat) if array.dtype == object else array.nbytes
+        for array in arrays.values()
+    )
+    if rows == 1 or size <= most_bytes:
+        return [arrays]
+    halves = (slice(rows // 2), slice(rows // 2, None))
+    parts = ({name: array[half] for name, array in arrays.items()} for half in halves)
+    return [request for part in parts for request in _within(part, most_bytes)]
 
 
 def to_result(responses: Sequence[Arrays], config: ModelConfig, uneven: bool) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """The asyncio client."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
+import grpc
 from tritonclient.utils import InferenceServerException
 
 from .._spec.config import ModelConfig
 from ._arrays import Arrays
-from ._protocols import InferenceError, Message, from_status, timed_out
-from ._settings import CONFIG_SECONDS, Priority, Settings
+from ._protocols import CHANNEL_OPTIONS, InferenceError, Message, from_status, timed_out
+from ._settings import CONFIG_SECONDS, STALE_CONFIG_CODE, Priority, Settings
 
 
 class AsyncClient(Settings):
@@ -30,7 +32,21 @@ class AsyncClient(Settings):
     ) -> Any:
         """As `Client.infer`. Over gRPC, cancelling the task cancels its requests."""
         config = self._config or await self._fetch_config()
-        messages, finish = self._prepare(config, inputs, priority, timeout, parameters, outputs)
+        call = (inputs, priority, timeout, parameters, outputs)
+        try:
+            return await self._infer(config, call)
+        except InferenceError as error:
+            if error.code == "UNAVAILABLE":
+                self._config = None  # The server may come back with another.
+            if error.code == STALE_CONFIG_CODE:
+                with contextlib.suppress(InferenceError):
+                    await self._fetch_config()
+            if error.code != STALE_CONFIG_CODE or self._config in (config, None):
+                raise
+        return await self._infer(self._config or config, call)
+
+    async def _infer(self, config: ModelConfig, call: tuple[Any, ...]) -> Any:
+        messages, finish = self._prepare(config, *call)
         slots = asyncio.Semaphore(self._concurrency)
 
         async def send(message: Message) -> Arrays:
@@ -39,7 +55,7 @@ class AsyncClient(Settings):
                     self._model,
                     model_version=self._version,
                     headers=dict(self._headers),
-                    **message.arguments(self._protocol, config),
+                    **message.arguments(self._protocol),
                 )
                 return message.read(await self._answer(sending, message.timeout))
 
@@ -69,7 +85,9 @@ class AsyncClient(Settings):
 
         self._protocol: Any = tritonclient.grpc.aio if address.grpc else tritonclient.http.aio
         if self._client is None:
-            extra = {} if address.grpc else {"conn_timeout": None, "conn_limit": 0}
+            extra: dict[str, Any] = {"conn_timeout": None, "conn_limit": 0}
+            if address.grpc:
+                extra = {"channel_args": CHANNEL_OPTIONS}
             self._client = self._protocol.InferenceServerClient(
                 address.place, ssl=address.secure, **extra
             )
@@ -88,6 +106,8 @@ class AsyncClient(Settings):
             return await asyncio.wait_for(pending, timeout)
         except InferenceServerException as error:
             raise from_status(error.status(), error.message()) from None
+        except grpc.RpcError as error:
+            raise from_status(error.code(), error.details() or "") from None
         except asyncio.TimeoutError:
             raise timed_out(timeout) from None
         except ClientError as error:

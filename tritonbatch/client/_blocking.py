@@ -14,8 +14,8 @@ from tritonclient.utils import InferenceServerException
 
 from .._spec.config import ModelConfig
 from ._arrays import Arrays
-from ._protocols import WRONG_PORT, InferenceError, Message, from_status, timed_out
-from ._settings import CONFIG_SECONDS, Priority, Settings
+from ._protocols import CHANNEL_OPTIONS, WRONG_PORT, InferenceError, Message, from_status, timed_out
+from ._settings import CONFIG_SECONDS, STALE_CONFIG_CODE, Priority, Settings
 
 
 class Client(Settings):
@@ -24,8 +24,11 @@ class Client(Settings):
     def _setup(self) -> None:
         address = self._address
         self._grpc = self._http = None
+        self._was_away = False
         if address.grpc:
-            self._grpc = tritonclient.grpc.InferenceServerClient(address.place, ssl=address.secure)
+            self._grpc = tritonclient.grpc.InferenceServerClient(
+                address.place, ssl=address.secure, channel_args=CHANNEL_OPTIONS
+            )
         else:
             # tritonclient builds and reads the messages. Its own transport is bound to one thread.
             self._http = urllib3.PoolManager(maxsize=64, retries=False)
@@ -63,9 +66,22 @@ class Client(Settings):
 
         Raises TypeError or ValueError before anything is sent, and InferenceError after.
         """
-        messages, finish = self._prepare(
-            self._config, inputs, priority, timeout, parameters, outputs
-        )
+        if self._was_away:
+            self._config, self._was_away = ModelConfig.read(self._fetch_config()), False
+        config, call = self._config, (inputs, priority, timeout, parameters, outputs)
+        try:
+            return self._infer(config, call)
+        except InferenceError as error:
+            self._was_away |= error.code == "UNAVAILABLE"
+            if error.code == STALE_CONFIG_CODE:
+                with contextlib.suppress(InferenceError):
+                    self._config = ModelConfig.read(self._fetch_config())
+            if error.code != STALE_CONFIG_CODE or self._config == config:
+                raise
+        return self._infer(self._config, call)
+
+    def _infer(self, config: ModelConfig, call: tuple[Any, ...]) -> Any:
+        messages, finish = self._prepare(config, *call)
         if len(messages) <= 1:
             return finish([self._send(message) for message in messages])
         with ThreadPoolExecutor(self._concurrency) as pool:
@@ -103,13 +119,11 @@ class Client(Settings):
                     model_version=self._version,
                     headers=self._headers,
                     client_timeout=message.timeout,
-                    **message.arguments(tritonclient.grpc, self._config),
+                    **message.arguments(tritonclient.grpc),
                 )
             return message.read(result)
         codec = tritonclient.http.InferenceServerClient
-        body, size = codec.generate_request_body(
-            **message.arguments(tritonclient.http, self._config)
-        )
+        body, size = codec.generate_request_body(**message.arguments(tritonclient.http))
         header = "Inference-Header-Content-Length"
         extra = {} if size is None else {header: str(size)}
         reply = self._request("POST", "infer", body, extra, message.timeout)

@@ -17,6 +17,15 @@ _HTTP_CODES = {
 }
 _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "UNIMPLEMENTED": "UNSUPPORTED"}
 
+# gRPC waits longer after each failure to connect, up to two minutes. A server that is back should
+# be used at once. tritonclient drops its own limits on a message's size when it gets any options.
+CHANNEL_OPTIONS = [
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.max_send_message_length", 2**31 - 1),
+    ("grpc.max_receive_message_length", 2**31 - 1),
+]
+
 WRONG_PORT = " (is the port that of the other protocol? HTTP is usually on 8000, and gRPC on 8001)"
 
 
@@ -66,21 +75,29 @@ class Address(NamedTuple):
         place = parts.netloc + parts.path.rstrip("/")
         return cls(parts.scheme.startswith("grpc"), parts.scheme.endswith("s"), place)
 
+    @property
+    def most_bytes(self) -> int:
+        """Of the tensors in one request. From 25.06, Triton refuses more than 64 MiB over HTTP."""
+        return 1 << 30 if self.grpc else 63 << 20
+
 
 class Message(NamedTuple):
     """One request, in neither protocol's form yet."""
 
+    config: ModelConfig
     arrays: Arrays
     outputs: list[str]
     priority: int
     timeout: float | None
     parameters: dict[str, Any]
 
-    def arguments(self, protocol: Any, config: ModelConfig) -> dict[str, Any]:
+    def arguments(self, protocol: Any) -> dict[str, Any]:
         """The keywords that all of tritonclient's `infer` functions take."""
         inputs = []
         for name, array in self.arrays.items():
-            tensor = protocol.InferInput(name, list(array.shape), config.inputs[name].dtype.name)
+            tensor = protocol.InferInput(
+                name, list(array.shape), self.config.inputs[name].dtype.name
+            )
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
         return {

@@ -11,6 +11,8 @@ from ._protocols import Address, Message
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "headers")
 Priority = int | str | None
 CONFIG_SECONDS = 30.0
+# A request that was cut or typed for a config which the server no longer has gets this code.
+STALE_CONFIG_CODE = "INVALID_ARG"
 
 
 class Settings:
@@ -48,7 +50,8 @@ class Settings:
         self._levels = dict(levels or {})
         self._timeout = timeout
         self._parameters = dict(parameters or {})
-        self._headers = dict(headers or {})
+        # gRPC allows lower case only, and to HTTP the case means nothing.
+        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._concurrency = concurrency
         self._setup()
 
@@ -109,7 +112,10 @@ class Settings:
             raise ValueError(f"got output '{name}', expected one of {list(config.outputs)}")
 
         listed = isinstance(inputs, list | tuple)
-        samples = [to_requests(sample, config) for sample in (inputs if listed else [inputs])]
+        samples = [
+            to_requests(sample, config, self._address.most_bytes)
+            for sample in (inputs if listed else [inputs])
+        ]
 
         def finish(responses: list[Arrays]) -> Any:
             answers = iter(responses)
@@ -121,4 +127,4 @@ class Settings:
 
         names = [name for name in config.outputs if not wanted or name in (*wanted, ERROR_OUTPUT)]
         arrays = (request for requests, _ in samples for request in requests)
-        return [Message(each, names, level, timeout, sent) for each in arrays], finish
+        return [Message(config, each, names, level, timeout, sent) for each in arrays], finish

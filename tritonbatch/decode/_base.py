@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import ConfigError, RequestError
+from .._spec import declarations
 from .._spec.dtypes import is_count
 
 
@@ -21,22 +22,25 @@ def check_limits(**limits: Any) -> None:
             raise ConfigError(f"{name} is {value!r}, expected a whole number from 1 up")
 
 
-class Decoder:
+class Decoder(declarations.Decoder):
     """Decodes element by element. A bad one gives its error in place of a value."""
-
-    _dims: tuple[int, ...] = ()  # of the array that an element becomes; () for a Python object
-    _dtype: Any = None
 
     def __init__(
         self,
         decode: Callable[[bytes], Any],
         max_bytes: int,
         sample: Callable[[str], bytes] = str.encode,
+        expansion: int = 1,
     ) -> None:
+        """`expansion` is the most bytes of memory that one byte of input becomes."""
         check_limits(max_bytes=max_bytes)
         self._decode = decode
         self._max_bytes = max_bytes
         self._sample = sample  # makes valid input from some words, for `tritonbatch check`
+        self._expansion = expansion
+
+    def _decoded_bytes(self, item: bytes) -> int:
+        return self._expansion * len(item) if len(item) <= self._max_bytes else 0
 
     def __call__(self, items: list[bytes]) -> list[Any]:
         return [self._one(item) for item in items]

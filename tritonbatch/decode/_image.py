@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from .._errors import ConfigError, RequestError
 from .._spec.declarations import Decoded
 from .._spec.dtypes import is_count
+from .._tensors.arrays import torch_module
 from ._base import Decoder, check_limits, require
 from ._colour import Pixels, in_srgb
 from ._text import base64_reader
@@ -63,9 +63,7 @@ def _format_of(data: bytes) -> str | None:
 def _resized(pixels: Pixels, size: tuple[int, int], resample: str) -> Pixels:
     if pixels.shape[:2] == size:
         return pixels
-    source = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-    result = torch.nn.functional.interpolate(source, size, mode=resample, antialias=True)
-    resized: Pixels = result[0].permute(1, 2, 0).numpy()
+    resized: Pixels = torch_module().resize(pixels, size, resample)
     return resized
 
 
@@ -105,7 +103,19 @@ class _Image(Decoder):
         self._pillow.fromarray(pixels).save(file, "JPEG")
         return file.getvalue()
 
-    def _read(self, item: bytes) -> Decoded:
+    def _decoded_bytes(self, item: bytes) -> int:
+        if self._size:
+            return 3 * math.prod(self._size)
+        try:
+            data, kind = self._file(item if len(item) <= self._max_bytes else b"")
+            with self._pillow.open(io.BytesIO(data), formats=[kind]) as opened:
+                pixels: int = math.prod(opened.size)
+        except Exception:
+            return 0  # Decoding will refuse it, and say why.
+        return 3 * pixels if pixels <= self._max_pixels else 0
+
+    def _file(self, item: bytes) -> tuple[bytes, str]:
+        """The image file that an element holds, raw or in base64, and its format."""
         data = item
         if _format_of(item) is None:
             try:
@@ -118,6 +128,10 @@ class _Image(Decoder):
                 f"got {len(item)} bytes that start with {item[:12]!r}, expected a JPEG, PNG or "
                 "WebP image, as raw bytes or base64"
             )
+        return data, kind
+
+    def _read(self, item: bytes) -> Decoded:
+        data, kind = self._file(item)
         try:
             with self._pillow.open(io.BytesIO(data), formats=[kind]) as opened:
                 return self._upright(opened, data)

@@ -8,13 +8,12 @@ from base64 import b64encode
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from .. import _kernel
 from .._errors import RequestError
 from ._base import Decoder, check_limits, require
 
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_JSON_EXPANSION = 32  # The three bytes of "[]," become a list and a reference to it.
+_EXACT_DIGITS = 18  # orjson turns an integer beyond 64 bits into a float.
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _DATA_PREFIX = re.compile(rb"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
@@ -30,20 +29,7 @@ def read_text(item: bytes) -> str:
 
 def text(*, max_bytes: int = 16 << 20) -> Decoder:
     """UTF-8, with or without a byte-order mark, as `str`."""
-    return Decoder(read_text, max_bytes)
-
-
-def _check_depth(item: bytes, most: int) -> None:
-    if item.count(b"[") + item.count(b"{") <= most:
-        return
-    unescaped = item.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    outside = ~np.logical_xor.accumulate(marks == ord('"'))
-    brackets = marks[outside & (marks != ord('"'))]
-    opening = (brackets == ord("[")) | (brackets == ord("{"))
-    depth = int((opening.view(np.int8) * 2 - 1).cumsum(dtype=np.int32).max(initial=0))
-    if depth > most:
-        raise RequestError(f"got JSON nested {depth} deep, expected at most {most}")
+    return Decoder(read_text, max_bytes, expansion=4)
 
 
 def _refuse_constant(name: str) -> None:
@@ -59,16 +45,20 @@ def json(
 
     def read(item: bytes) -> Any:
         item = item.removeprefix(codecs.BOM_UTF8)
-        _check_depth(item, max_depth)
+        depth, digits = _kernel.measure_json(item)
+        if depth > max_depth:
+            raise RequestError(f"got JSON nested {depth} deep, expected at most {max_depth}")
         try:
-            # orjson would turn an integer beyond 64 bits into a float.
-            if backend is None and b"0" * 19 in item.translate(_DIGITS_TO_ZERO):
+            if backend is None and digits > _EXACT_DIGITS:
                 return standard_json.loads(item.decode(), parse_constant=_refuse_constant)
             return fast(item)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"expected JSON, but: {error!s:.200}") from None
 
-    return Decoder(read, max_bytes, lambda words: standard_json.dumps({"text": words}).encode())
+    def sample(words: str) -> bytes:
+        return standard_json.dumps({"text": words}).encode()
+
+    return Decoder(read, max_bytes, sample, _JSON_EXPANSION)
 
 
 def base64_reader(backend: Callable[[bytes], bytes] | None = None) -> Callable[[bytes], bytes]:

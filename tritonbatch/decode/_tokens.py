@@ -31,7 +31,8 @@ class _Tokens(Decoder):
     _dtype = np.int64
 
     def __init__(self, tokenizer: Any, max_length: int, special: bool, max_bytes: int) -> None:
-        super().__init__(read_text, max_bytes)
+        # While it works, the tokenizer keeps a hundred bytes or so for each token.
+        super().__init__(read_text, max_bytes, expansion=100)
         self._encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
         self._max_length = max_length
         self._special = special

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from .._errors import RequestError
+from .._spec.dtypes import BF16
 
 JSON, NPY = "application/json", "application/x-npy"
 MOST_ROWS = 65536  # in one request
@@ -83,7 +83,7 @@ def _read_npy(name: str, body: bytes) -> Any:
 def write_body(outputs: Mapping[str, Any], accept: str) -> tuple[bytes, str]:
     """The body and its content type: NPY if that is accepted and there is one numeric output."""
     arrays = {
-        name: value.float().numpy() if isinstance(value, torch.Tensor) else value
+        name: value.astype(np.float32) if getattr(value, "dtype", None) is BF16.storage else value
         for name, value in outputs.items()
     }
     if NPY in accept and len(arrays) == 1:

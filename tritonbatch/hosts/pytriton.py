@@ -3,26 +3,24 @@
 import dataclasses
 import functools
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from pytriton.model_config import ModelConfig as PyTritonConfig
 from pytriton.model_config import Tensor
 from pytriton.model_config.generator import ModelConfigGenerator
 
+from .._engine.definition import Definition, Hooks
+from .._engine.records import Outcome, Request
 from .._errors import ConfigError, Failure
-from .._run.hooks import Hooks
-from .._run.inline import run_inline
-from .._run.job import Job, Link
-from .._run.runner import Runner
 from .._spec.config import ERROR_OUTPUT, ModelConfig, TensorConfig
 from .._spec.declarations import Input, Output
 from .._spec.dtypes import BYTES, dtype_of
 from .._spec.options import Options
 from .._tensors.batch import Batch
-from ._plain import require_inline
+from ._plain import answer, plain_engine
 
 __all__ = ["batched"]
 
@@ -64,8 +62,13 @@ def _described(tensors: Sequence[Any]) -> dict[str, TensorConfig]:
     return described
 
 
-def _answer(job: Job) -> dict[str, Any]:
-    failure, outputs = job.error, job.outputs or {}
+def _request(handle: Any) -> Request:
+    wanted = getattr(handle, "requested_output_names", None) or None
+    return Request(handle, dict(handle.data), time.monotonic(), handle.parameters or {}, wanted)
+
+
+def _response(outcome: Outcome) -> dict[str, Any]:
+    failure, outputs = outcome.error, outcome.outputs or {}
     empty = [name for name, array in outputs.items() if not array.size]
     if empty and not os.environ.get("PYTRITON_NO_TENSORSTORE"):
         # Its shared-memory store would fail the whole list.
@@ -73,7 +76,7 @@ def _answer(job: Job) -> dict[str, Any]:
         failure = Failure("INTERNAL", text)
     if failure:
         # An exception would fail the whole list too, with a traceback for every client.
-        encoded = ": ".join(failure).encode(errors="backslashreplace")
+        encoded = f"{failure.code}: {failure.message}".encode(errors="backslashreplace")
         return {ERROR_OUTPUT: np.array([[encoded]], dtype=object)}
     # PyTriton looks at the first element of an object array, even of an empty one.
     return outputs | {name: np.empty(outputs[name].shape, "S1") for name in empty}
@@ -88,7 +91,7 @@ def batched(
     inputs: Mapping[str, Input] | None = None,
     outputs: Mapping[str, Output] | None = None,
     options: Options | None = None,
-    device: str | torch.device = "cpu",
+    device: Any = "cpu",
     check: Callable[[Batch], Any] | None = None,
     preprocess: Callable[[Batch], Mapping[str, Any]] | None = None,
     postprocess: Callable[[Any, Batch], Any] | None = None,
@@ -104,21 +107,19 @@ def batched(
         raise ConfigError("batched() needs a ModelConfig with batching=True and decoupled=False")
     described = ModelConfig(
         max_batch_size=config.max_batch_size,
+        response_cache=bool(config.response_cache),
         inputs=_described(input_tensors),
         outputs=_described(output_tensors),
         levels=config.batcher.priority_levels,
         default_level=config.batcher.default_priority_level,
     )
     hooks = Hooks(predict=predict, check=check, preprocess=preprocess, postprocess=postprocess)
-    runner = require_inline(Runner(described, hooks, inputs, outputs, options, device), "PyTriton")
+    engine = plain_engine(
+        Definition(described, hooks, inputs, outputs, options, device), "PyTriton"
+    )
 
     def infer(requests: list[Any]) -> list[dict[str, Any]]:
-        jobs = [Job(request, dict(request.data)) for request in requests]
-        for job, request in zip(jobs, requests, strict=True):
-            job.parameters = request.parameters or {}
-            job.wanted = getattr(request, "requested_output_names", None) or None
-        run_inline(runner, jobs, Link())
-        return [_answer(job) for job in jobs]
+        return list(map(_response, answer(engine, list(map(_request, requests)))))
 
     _teach_ragged()
     return {

@@ -1,22 +1,22 @@
 """The host for TorchServe. A handler script ends with `handle = handler(globals())`."""
 
 import json
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
+from .._engine.definition import Definition
+from .._engine.records import Outcome, Request
 from .._errors import Failure, RequestError
-from .._run.inline import run_inline
-from .._run.job import Job, Link
-from .._run.runner import Runner
-from .._run.script import CONTENT_TYPE, load_script, namespace_of
 from .._spec.config import ModelConfig
+from .._tensors.arrays import torch_module
 from ._bodies import JSON, NPY, read_body, write_body
-from ._plain import require_inline
+from ._plain import answer, plain_engine
+from ._script import CONTENT_TYPE, load_script, namespace_of
 
 __all__ = ["handler"]
 
@@ -36,11 +36,9 @@ class _Handler:
     def __init__(self, script: Mapping[str, Any], context: Any) -> None:
         properties = context.system_properties
         gpu = properties.get("gpu_id")
-        device = torch.device(
-            "cpu" if gpu is None or not torch.cuda.is_available() else f"cuda:{gpu}"
-        )
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        pytorch = torch_module()
+        name = f"cuda:{gpu}" if gpu is not None and pytorch.has_gpu() else "cpu"
+        device = pytorch.activate(pytorch.check_device(name))
         self._hooks = load_script(script, properties["model_dir"], device, [_OUTPUT])
         settings = (context.model_yaml_config or {}).get("tritonbatch") or {}
         config = ModelConfig(
@@ -49,23 +47,24 @@ class _Handler:
             parameters={key: str(value) for key, value in settings.items()},
         )
         inputs, outputs, options = (script.get(name) for name in ("inputs", "outputs", "options"))
-        runner = Runner(config, self._hooks, inputs, outputs, options, device)
-        self._runner = require_inline(runner, "TorchServe")
-        names = list(runner.signature.inputs)
+        definition = Definition(config, self._hooks, inputs, outputs, options, device)
+        self._engine = plain_engine(definition, "TorchServe")
+        names = list(self._engine.signature.inputs)
         self._input = names[0] if len(names) == 1 and not self._hooks.preprocess else "input"
 
     def __call__(self, data: list[dict[str, Any]], context: Any) -> list[Any]:
-        jobs = [self._read(row, context.get_all_request_header(i)) for i, row in enumerate(data)]
-        run_inline(self._runner, jobs, Link())
+        requests = [
+            self._read(row, context.get_all_request_header(i)) for i, row in enumerate(data)
+        ]
         bodies = []
-        for index, job in enumerate(jobs):
-            status, body, content_type = self._write(job)
+        for index, outcome in enumerate(answer(self._engine, requests)):
+            status, body, content_type = self._write(outcome)
             context.set_response_status(status, "", index)
             context.set_response_content_type(index, content_type)
             bodies.append(body)
         return bodies
 
-    def _read(self, row: dict[str, Any], headers: Mapping[str, Any]) -> Job:
+    def _read(self, row: dict[str, Any], headers: Mapping[str, Any]) -> Request:
         key = "data" if row.get("data") is not None else "body"
         sent = {name.lower(): value for name, value in headers.items() if isinstance(value, str)}
         own = headers.get(key)  # a part of a form has a content type of its own
@@ -73,45 +72,44 @@ class _Handler:
             "content-type", ""
         )
         content_type = content_type.partition(";")[0].strip().lower()
-        job = Job(None, {})
-        job.parameters = {
+        parameters = {
             **{
                 name: sent[name.lower()]
-                for name in self._runner.options.group_by
+                for name in self._engine.signature.options.group_by
                 if name.lower() in sent
             },
             CONTENT_TYPE: content_type or JSON,
             "accept": _accepted(sent.get("accept", "")),
         }
-        body = row.get(key)
+        inputs, error = {}, None
         try:
-            if not self._hooks.read:
-                job.inputs = read_body(body, content_type, self._input)
-                return job
-            if content_type == JSON and not isinstance(body, bytes | bytearray):
-                body = json.dumps(body)  # TorchServe has parsed it, and input_fn expects the text
-            job.inputs = {
-                "body": np.array([bytes(body) if isinstance(body, bytearray) else body], object)
-            }
-        except RequestError as error:
-            job.fail("INVALID_ARG", str(error))
-        except Exception as error:  # whatever escaped would cost the whole list its answers
-            self._runner.log.error(f"a request could not be read\n{traceback.format_exc()}")
-            job.fail("INVALID_ARG", f"the body could not be read ({type(error).__name__})")
-        return job
+            inputs = self._inputs(row.get(key), content_type)
+        except RequestError as refusal:
+            error = Failure("INVALID_ARG", str(refusal))
+        except Exception as fault:  # Whatever escaped would cost the whole list its answers.
+            self._engine.log.error(f"a request could not be read\n{traceback.format_exc()}")
+            error = Failure("INVALID_ARG", f"the body could not be read ({type(fault).__name__})")
+        return Request(row, inputs, time.monotonic(), parameters, error=error)
 
-    def _write(self, job: Job) -> tuple[int, Any, str]:
-        accept = job.parameters["accept"]
-        if job.outputs is not None:
+    def _inputs(self, body: Any, content_type: str) -> dict[str, Any]:
+        if not self._hooks.read:
+            return read_body(body, content_type, self._input)
+        if content_type == JSON and not isinstance(body, bytes | bytearray):
+            body = json.dumps(body)  # TorchServe has parsed it, and input_fn expects the text.
+        return {"body": np.array([bytes(body) if isinstance(body, bytearray) else body], object)}
+
+    def _write(self, outcome: Outcome) -> tuple[int, Any, str]:
+        accept = outcome.request.parameters["accept"]
+        if outcome.outputs is not None:
             try:
-                if not self._hooks.write or CONTENT_TYPE not in job.outputs:
-                    return 200, *write_body(job.outputs, accept)
-                (body,), kind = job.outputs[_OUTPUT], job.outputs[CONTENT_TYPE]
+                if not self._hooks.write or CONTENT_TYPE not in outcome.outputs:
+                    return 200, *write_body(outcome.outputs, accept)
+                (body,), kind = outcome.outputs[_OUTPUT], outcome.outputs[CONTENT_TYPE]
                 encoded = body if isinstance(body, bytes) else body.encode()
                 return 200, encoded, kind if kind.isascii() else JSON
             except Exception:
-                self._runner.log.error(f"a response could not be built\n{traceback.format_exc()}")
-        code, message = job.error or Failure("INTERNAL", "no response; see the server's log")
+                self._engine.log.error(f"a response could not be built\n{traceback.format_exc()}")
+        code, message, _ = outcome.error or Failure("INTERNAL", "no response; see the server's log")
         return _STATUS.get(code, 500), json.dumps({"code": code, "error": message}), JSON
 
 

@@ -1,5 +1,7 @@
 """A stand-in for `triton_python_backend_utils`, with the parts that models commonly use."""
 
+import collections
+import contextlib
 import json
 import logging
 import threading
@@ -7,12 +9,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.dlpack import to_dlpack
 
-from .._spec.dtypes import dtype_of
+from .. import _kernel
+from .._spec.dtypes import BF16, dtype_of
+from .._tensors.arrays import torch_module
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = range(2)
+PreferredMemory = collections.namedtuple("PreferredMemory", ["memory_type", "device_id"])
 
 # Answers requests that one model makes of another. The model that is running sets it.
 forward: "Callable[[InferenceRequest], InferenceResponse] | None" = None
@@ -46,11 +50,16 @@ class Tensor:
 
     @classmethod
     def from_dlpack(cls, name: str, source: Any) -> "Tensor":
-        tensor = torch.from_dlpack(source._data if isinstance(source, Tensor) else source)
-        if not tensor.is_contiguous():
+        if isinstance(source, Tensor):
+            return cls(name, source._data)
+        if isinstance(source, np.ndarray) or not hasattr(source, "__dlpack__"):
+            with contextlib.suppress(TypeError):  # A capsule on the host needs no torch.
+                capsule = source.__dlpack__() if isinstance(source, np.ndarray) else source
+                return cls(name, _kernel.from_dlpack(capsule, BF16.storage))
+            return cls(name, torch_module().from_capsule(source, None, copy=False))
+        if not source.is_contiguous():
             raise TritonModelException("Triton refuses or misreads a tensor that is not contiguous")
-        plain = tensor.is_cpu and tensor.dtype is not torch.bfloat16
-        return cls(name, tensor.numpy() if plain else tensor)
+        return cls(name, torch_module().from_tensor(source))
 
     def name(self) -> str:
         return self._name
@@ -62,12 +71,14 @@ class Tensor:
         return bool(getattr(self._data, "is_cpu", True))
 
     def as_numpy(self) -> Any:
-        if isinstance(self._data, torch.Tensor):
+        if not self.is_cpu() or self._data.dtype == BF16.storage:
             raise TritonModelException("a BF16 or GPU tensor cannot be converted to NumPy")
         return self._data
 
     def to_dlpack(self) -> Any:
-        return to_dlpack(torch.as_tensor(self._data))
+        if not self.is_cpu():
+            return torch_module().to_capsule(self._data)
+        return _kernel.to_dlpack(np.require(self._data, requirements="C"))
 
 
 class InferenceResponse:
@@ -98,6 +109,7 @@ class InferenceRequest:
         request_id: str = "",
         timeout: int = 0,
         parameters: Mapping[str, Any] | None = None,
+        preferred_memory: Any = None,
     ) -> None:
         self.model_name, self.model_version = model_name, model_version
         self._inputs, self._outputs = list(inputs), set(requested_output_names)
@@ -147,7 +159,7 @@ class InferenceRequest:
 
 
 def _copy(data: Any) -> Any:
-    if isinstance(data, torch.Tensor):
+    if not isinstance(data, np.ndarray):
         return data.clone()
     if data.dtype.kind not in "OS":
         return data.copy()

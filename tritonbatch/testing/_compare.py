@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,14 @@ from .._spec.dtypes import dtype_of
 from ._difference import parts_of
 from ._local import LocalModel
 from ._samples import generate, read_samples
-from ._trial import Sample, Trial, find_batcher
+from ._trial import Sample, Trial
+from ._variant import find_instance
 
 _LENGTHS = (5, 12, 9, 31, 20, 7)
-_SCALES = (1, 8, 64, 512)  # audio and images have a least size
-_MOST_ELEMENTS = 5e6  # of a generated row
+# Audio and images have a least size. Attention needs memory for the square of a length, so these
+# sizes stop where that is still harmless.
+_LEAST_SIZES = (40, 320, 2560)
+_MOST_ELEMENTS = 1e6  # On the variable axes of a generated row.
 _REFUSALS = ("INVALID_ARG", "CANCELLED")
 _ADVICE = "The input was generated. If it is at fault, give samples of your own"
 
@@ -61,13 +64,20 @@ class Comparison:
         gaps: What was left untested.
     """
 
-    def __init__(self, model: LocalModel, tolerance: float | None) -> None:
+    def __init__(
+        self,
+        model: LocalModel,
+        tolerance: float | None,
+        report: Callable[[str], None] | None = None,
+    ) -> None:
+        """`report` hears at once of a failure that longer input might still cure."""
         if tolerance is not None and not 0 <= tolerance < math.inf:
             raise ValueError(f"the tolerance is {tolerance}, expected a share from 0 up")
         self._model = model
         self._tolerance = tolerance
-        batcher = find_batcher(model)
-        self._inputs = batcher._runner.signature.inputs if batcher else {}
+        self._report = report
+        instance = find_instance(model)
+        self._inputs = instance.engine.signature.inputs if instance else {}
         self._axes = [tensor.wire_dims.count(-1) for tensor in model._config.inputs.values()]
         self.gaps: list[str] = []
 
@@ -81,16 +91,14 @@ class Comparison:
         return f"{len(trial.answers)} samples"
 
     def on_generated(self, lengths: Sequence[int] | None = None) -> str:
-        faults = []
-        for sizes in [lengths] if lengths else self._growing_lengths():
-            trial = self._generated(sizes)
-            if not (fault := _fault_in(trial)):
-                break
-            faults.append(fault)
-        else:
-            # The first may be too short for the model, and the last too long.
-            text = "\nWith much longer input, ".join(dict.fromkeys([faults[0], faults[-1]]))
-            raise AssertionError(text + f"\n{_ADVICE}" * (": output '" not in text))
+        sizes = lengths or _LENGTHS
+        trial = self._generated(sizes)
+        if fault := _fault_in(trial):
+            longer = None if lengths else self._longer_lengths(fault)
+            if longer:
+                sizes, trial = longer, self._generated(longer)
+            if not longer or _fault_in(trial):
+                raise AssertionError(fault if trial.wrong_outputs else f"{fault}\n{_ADVICE}")
         # If a hook makes rows of one shape from all these sizes, it has nothing to pad.
         self._compare(trial, must_pad=self._model._config.has_ragged_input or lengths is not None)
 
@@ -112,11 +120,15 @@ class Comparison:
         samples = generate(self._model._config, sizes, self._inputs, **kind)
         return Trial(self._model, samples, self._tolerance)
 
-    def _growing_lengths(self) -> Iterator[list[int]]:
+    def _longer_lengths(self, fault: str) -> list[int] | None:
+        """Lengths that the model accepts, if all that it needs is longer input."""
+        if self._report:
+            self._report(fault)
         axes = max(self._axes, default=0)
-        for scale in _SCALES:
-            if scale == 1 or 1 < (max(_LENGTHS) * scale) ** axes < _MOST_ELEMENTS:
-                yield [length * scale for length in _LENGTHS]
+        for least in _LEAST_SIZES:
+            if 1 < least**axes < _MOST_ELEMENTS and self._generated([least]).answers:
+                return [least + least * (length - min(_LENGTHS)) // 26 for length in _LENGTHS]
+        return None
 
     def _compare(self, trial: Trial, must_pad: bool) -> None:
         trial.compare()
@@ -135,8 +147,8 @@ class Comparison:
                 self.gaps.append(f"output '{name}' has no finite value, so it is untested")
 
     def _also(self, kind: str, trial: Trial, may_fail: bool = False) -> None:
-        for failure in trial.failures.values():
-            if failure.message.startswith("output ") or not (may_fail or failure.code in _REFUSALS):
+        for number, failure in trial.failures.items():
+            if number in trial.wrong_outputs or not (may_fail or failure.code in _REFUSALS):
                 self.gaps.append(f"{kind}, a sample fails even alone: {failure}\n{_ADVICE}")
                 break
         try:

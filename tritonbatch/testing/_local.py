@@ -2,22 +2,22 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from .._spec.config import LEVEL_PARAMETER, ModelConfig, reshaped
 from .._spec.dtypes import BF16, dtype_of
+from .._tensors.arrays import as_array
 from ..client import InferenceError
 from ..client._arrays import Arrays, to_requests, to_result, wire_dtype
 from . import _backend
+from ._imports import ModelImports
 from ._pbtxt import read_config, served_versions
 
 _ANSWER_SECONDS = 600
@@ -69,9 +69,10 @@ class LocalModel:
             version = max(served_versions(self._directory, config), default=1)
         path = self._directory / str(version) / (config.get("default_model_filename") or "model.py")
         sys.modules.setdefault("triton_python_backend_utils", _backend)
-        place = torch.device(device)
+        place, _, index = str(device).partition(":")
+        self._imports = ModelImports(path)
         with self._running():
-            kind: Any = getattr(_import(path), "TritonPythonModel", None)
+            kind: Any = getattr(self._imports.load(), "TritonPythonModel", None)
             if not hasattr(kind, "execute"):
                 raise TypeError(
                     f"Triton cannot run {path}. Write: class TritonPythonModel(tb.Model):"
@@ -83,9 +84,9 @@ class LocalModel:
                         "model_config": json.dumps(
                             {"max_batch_size": 0, "parameters": {}, **config}
                         ),
-                        "model_instance_kind": "CPU" if place.type == "cpu" else "GPU",
+                        "model_instance_kind": "CPU" if place == "cpu" else "GPU",
                         "model_instance_name": f"{config['name']}_0_0",
-                        "model_instance_device_id": str(place.index or 0),
+                        "model_instance_device_id": index or "0",
                         "model_repository": str(self._directory),
                         "model_version": path.parent.name,
                         "model_name": config["name"],
@@ -126,7 +127,8 @@ class LocalModel:
 
     def close(self) -> None:
         if hasattr(self.model, "finalize"):
-            self.model.finalize()
+            with self._running():
+                self.model.finalize()
         for other in self._others.values():
             other.close()
 
@@ -145,7 +147,7 @@ class LocalModel:
                 reshaped(array.shape, rows, tensor.wire_dims, tensor.dims)
             ).copy()
             if tensor.dtype is BF16:
-                data = torch.from_numpy(data.astype(np.float32)).bfloat16()
+                data = data.astype(BF16.storage)
             tensors.append(_backend.Tensor(name, data))
         level = {LEVEL_PARAMETER: request.priority} if request.priority else {}
         built = _backend.InferenceRequest(
@@ -179,7 +181,8 @@ class LocalModel:
     def _answer(self, requests: list[_backend.InferenceRequest]) -> None:
         with self._running():
             for some in self._lists(requests):
-                responses = self.model.execute(some)
+                with _passing_on_interrupts():
+                    responses = self.model.execute(some)
                 if responses is not None and len(responses) != len(some):
                     raise ValueError(
                         f"execute gave {len(responses)} responses for {len(some)} requests"
@@ -198,14 +201,9 @@ class LocalModel:
         rows = int(self._config.max_batch_size > 0)
         for each in response.output_tensors():
             tensor, data = self._config.outputs[each.name()], each._data
-            if isinstance(data, torch.Tensor):
-                dtype = dtype_of(data.dtype)
-                data = (
-                    (data.float() if dtype is BF16 else data)
-                    .cpu()
-                    .numpy()
-                    .astype(wire_dtype(dtype))
-                )
+            data = data if each.is_cpu() else as_array(data.cpu())
+            if data.dtype == BF16.storage:
+                data = data.astype(wire_dtype(BF16))
             if tensor.dims != tensor.wire_dims:
                 data = data.reshape(reshaped(data.shape, rows, tensor.dims, tensor.wire_dims))
             outputs[each.name()] = data
@@ -215,7 +213,8 @@ class LocalModel:
     def _running(self) -> Iterator[None]:
         kept, _backend.forward = _backend.forward, self._forward
         try:
-            yield
+            with self._imports.visible():
+                yield
         finally:
             _backend.forward = kept
 
@@ -247,21 +246,25 @@ class LocalModel:
         return _backend.InferenceResponse(_backend.Tensor(*each) for each in outputs.items())
 
 
-def _import(path: Path) -> Any:
-    """Imports a `model.py` afresh, with the modules beside it in reach as they are in Triton."""
-    name = f"_tritonbatch_model_{abs(hash(path))}"
-    spec = importlib.util.spec_from_file_location(
-        name, path, submodule_search_locations=[str(path.parent)]
-    )
-    if spec is None or not path.is_file():
-        raise FileNotFoundError(f"there is no {path}")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    folders = [str(path.parent.parent), str(path.parent)]
-    known = set(sys.modules)
-    sys.path[:0] = folders
-    # From the source itself: cached bytecode misses an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-    for added in set(sys.modules) - known:  # two models may each have a `utils.py`
-        if str(getattr(sys.modules[added], "__file__", "")).startswith(folders[0] + os.sep):
-            del sys.modules[added]
-    return module
+@contextlib.contextmanager
+def _passing_on_interrupts() -> Iterator[None]:
+    """A model's `execute` must never raise, so it swallows Ctrl-C. This raises it again."""
+    caught = []
+
+    def interrupt(number: int, frame: Any) -> None:
+        caught.append(number)
+        raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    watched = [each for each in numbers if signal.getsignal(each) is signal.default_int_handler]
+    if threading.current_thread() is not threading.main_thread():
+        watched = []
+    for number in watched:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in watched:
+            signal.signal(number, signal.default_int_handler)
+    if caught:
+        raise KeyboardInterrupt

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._engine.stats import Stats
 from .._spec.declarations import Input
 from .._spec.dtypes import BYTES
 from .._spec.fields import InputField
 from .._tensors.batch import Batch
 from ..client import InferenceError
 from ..client._arrays import to_requests
-from ..hosts._triton.batcher import Batcher
-from ._difference import difference
+from ._difference import difference, parts_of
 from ._local import LocalModel, Request
+from ._variant import find_instance, in_one_call
 
 Sample = Mapping[str, Any] | Request
 
@@ -27,8 +28,10 @@ class _Problem(NamedTuple):
     is_error: bool  # rather than a wrong answer
 
 
-def find_batcher(model: LocalModel) -> Batcher | None:
-    return next((each for each in vars(model.model).values() if isinstance(each, Batcher)), None)
+def _shapes(answer: Any) -> Any:
+    if isinstance(answer, dict):
+        return {name: [part.shape for part in parts_of(each)] for name, each in answer.items()}
+    return None
 
 
 class Trial:
@@ -37,6 +40,7 @@ class Trial:
     Attributes:
         answers: By the sample's number, for those that get one.
         failures: Likewise, for the others.
+        wrong_outputs: The numbers of those that failed on what the model returned.
         ragged: The inputs that the model saw and that may be padded, after decoders and hooks.
         padded: Whether any of them was.
     """
@@ -45,10 +49,17 @@ class Trial:
         self, model: LocalModel, samples: Sequence[Sample], tolerance: float | None
     ) -> None:
         self._model = model
-        self._batcher = find_batcher(model)
+        self._instance = find_instance(model)
         self._requests = [each if isinstance(each, Request) else Request(each) for each in samples]
         self._tolerance = tolerance
-        alone = dict(enumerate(map(self._alone, self._requests)))
+        self.wrong_outputs: set[int] = set()
+        alone = {}
+        stats = self._instance.engine.stats if self._instance else Stats()
+        for number, request in enumerate(self._requests):
+            before = stats.wrong_outputs
+            alone[number] = self._alone(request)
+            if stats.wrong_outputs > before:
+                self.wrong_outputs.add(number)
         self.answers = {n: each for n, each in alone.items() if isinstance(each, dict)}
         self.failures = {n: each for n, each in alone.items() if isinstance(each, InferenceError)}
         self.ragged: dict[str, InputField] = {}
@@ -57,6 +68,30 @@ class Trial:
     def compare(self) -> None:
         if problem := self._all_together({}) or self._each_with_a_twin():
             raise AssertionError(f"{problem.text}.\nLikely cause: {self._cause(problem)}.")
+        if self._instance and self._instance.engine.signature.options.allowed_lengths:
+            self._compare_with_no_padding()
+
+    def _compare_with_no_padding(self) -> None:
+        """With `allowed_lengths` a request is padded even alone, so that answer proves nothing."""
+        masked = {
+            name: dataclasses.replace(field.declared, pad=not field.declared.pad)
+            for name, field in self.ragged.items()
+            if (field.declared.mask or field.declared.lengths) and field.dtype is not BYTES
+        }
+        # A model of fixed shapes needs the padding. Its answers must then ignore the pad value.
+        for changed, settings in (({}, {"allowed_lengths": ""}), (masked, {})):
+            if not (changed or settings):
+                break
+            with in_one_call(self._model, changed, self._watch, **settings):
+                found = {number: self._alone(self._requests[number]) for number in self.answers}
+            if all(_shapes(found[n]) == _shapes(answer) for n, answer in self.answers.items()):
+                if problem := next(filter(None, map(self._judge, found, found.values())), None):
+                    raise AssertionError(
+                        f"{problem.text}, once it is padded to allowed_lengths.\n"
+                        f"Likely cause: {self._misread_padding()}."
+                    )
+                return
+        self.padded = False
 
     def _alone(self, request: Request) -> dict[str, Any] | InferenceError:
         try:
@@ -67,9 +102,9 @@ class Trial:
             return failure
 
     def _in_one_call(self, requests: list[Request], changed: Mapping[str, Input]) -> list[Any]:
-        if not self._batcher:
+        if not self._instance:
             return self._model.execute(requests)
-        with self._batcher._in_one_call(changed, self._watch) as stats:
+        with in_one_call(self._model, changed, self._watch) as stats:
             results = self._model.execute(requests)
         self.padded |= stats.padding_elements > 0
         return results
@@ -120,7 +155,7 @@ class Trial:
         return f"{self._misread_padding()}. If the model cannot be padded, {self._way_out()}"
 
     def _alternatives(self) -> Iterator[tuple[str, Input, str]]:
-        declarations = self._batcher._runner.signature.inputs if self._batcher else {}
+        declarations = self._instance.engine.signature.inputs if self._instance else {}
         for name, field in list(self.ragged.items()):
             declared = declarations.get(name, Input())
             side: Any = "left" if declared.side == "right" else "right"

@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import shutil
+import ssl
 import struct
 import subprocess
 import sys
@@ -121,7 +122,9 @@ class Load:
 
     def arguments(self, seconds: float, report: Path) -> list[str]:
         address = Address.parse(self.url)
-        words = ["-m", self.model, "-u", address.place, "-i", "grpc" if address.grpc else "http"]
+        https = address.secure and not address.grpc
+        place = f"https://{address.place}" if https else address.place
+        words = ["-m", self.model, "-u", place, "-i", "grpc" if address.grpc else "http"]
         words += ["--input-data", str(self.input_file), "-f", str(report), "--async"]
         words += ["--concurrency-range", str(self.concurrency), "--max-threads", "1"]
         if self.requests:
@@ -134,13 +137,15 @@ class Load:
             words += ["--stability-percentage", "999", "--max-trials", "30"]
         if address.grpc and address.secure:
             words.append("--ssl-grpc-use-ssl")
+        if https and (authorities := ssl.get_default_verify_paths().cafile):
+            words += ["--ssl-https-ca-certificates-file", authorities]  # Those that Python trusts.
         if self.priority:
             if not address.grpc:
                 raise ToolError("perf_analyzer sends priorities over gRPC only. Use a grpc:// URL")
             for name in ("priority", LEVEL_PARAMETER):
                 words += ["--request-parameter", f"{name}:{self.priority}:int"]
         for name, value in self.headers.items():
-            words += ["-H", f"{name}:{value}"]
+            words += ["-H", f"{name.lower()}:{value}"]
         return words
 
 

@@ -2,14 +2,13 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from ..._errors import ConfigError, ForwardedError, OutputError
 from ..._spec.dtypes import dtype_of
-from ..._tensors.arrays import as_array, cast, to_torch
+from ..._tensors.arrays import as_array, cast, is_tensor, torch_module
 from .wire import Tensors, backend
 
 _CODES = (
@@ -62,22 +61,30 @@ class _Forward:
                 raise OutputError(f"dtypes names '{name}', expected one of {list(arrays)}")
             arrays[name] = cast(arrays[name], dtype)
         inputs = [self._tensors.write(name, array) for name, array in arrays.items()]
-        gpus = [a.device for a in arrays.values() if isinstance(a, torch.Tensor) and a.is_cuda]
-        device = gpus[0] if gpus else torch.device("cpu")
-        if gpus:
-            torch.cuda.current_stream(device).synchronize()  # the other model has its own stream
+        # The other model's outputs go where this model is, and in the form that it works with.
+        tensors = [value for value in batch.values() if is_tensor(value)]
+        gpu = next((each.device for each in tensors if each.is_cuda), None)
+        if gpu:
+            torch_module().synchronize()  # The other model has a stream of its own.
+        on_host = {"preferred_memory": server.PreferredMemory(server.TRITONSERVER_MEMORY_CPU, 0)}
         response = server.InferenceRequest(
             model_name=self._model,
             model_version=self._version,
             inputs=inputs,
             requested_output_names=[],
+            **({} if gpu else on_host),
         ).exec()
         if response.has_error():
             raise _forwarded(self._model, response.error())
-        return {
-            tensor.name(): to_torch(self._tensors.read(tensor, device))
+        outputs = {
+            tensor.name(): self._tensors.read(tensor, gpu or "cpu", copy=True)
             for tensor in response.output_tensors()
         }
+        if gpu:
+            torch_module().synchronize()  # Dropping the response frees what is being copied.
+        if tensors or "torch" in sys.modules:
+            return {name: torch_module().to_tensor(value) for name, value in outputs.items()}
+        return outputs
 
 
 def forward(

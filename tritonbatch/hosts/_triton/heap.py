@@ -1,6 +1,7 @@
-"""Tunes malloc in the process that Triton gives to one model instance."""
+"""Tunes malloc and the garbage collector in the process that Triton gives to one instance."""
 
 import ctypes
+import gc
 import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -17,3 +18,19 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def exempt_loaded_objects() -> None:
+    """Has the garbage collector pass over all that exists now: the model and its libraries.
+
+    A large batch keeps enough objects alive to set off a full collection, which would otherwise
+    visit a million objects that are there to stay, and take a tenth of a second.
+    """
+    gc.freeze()
+
+
+def collect_requests() -> None:
+    """Frees the requests that reference cycles still hold. One that is freed after the stub's
+    shared memory crashes the stub."""
+    gc.collect()
+    gc.unfreeze()

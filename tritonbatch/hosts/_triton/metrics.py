@@ -1,50 +1,59 @@
-"""Reports the runner's totals on Triton's Prometheus endpoint."""
+"""Reports the engine's totals on Triton's Prometheus endpoint."""
 
+import math
+import secrets
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..._run.job import Log
-from ..._run.stats import Stats
+from ..._engine.loop import Engine
 from .wire import backend
 
 # Each update is a round trip to the server, so a thread sends what has changed at this interval.
 _INTERVAL_SECONDS = 1.0
 _DESCRIPTIONS = {
-    "batches": "Lists of requests received from Triton",
-    "calls": "Model calls that succeeded",
-    "rows": "Rows computed, without filler",
-    "retries": "Extra calls made to isolate a failure",
-    "elements": "Input elements computed, real or padding",
-    "stage_seconds": "Time spent in each stage",
-    "requests": "Requests computed, by priority level",
-    "wait_seconds": "Time from execute to a request's first call, by priority level",
-    "refusals": "Requests answered with an error, by code",
+    "batches_total": "Lists of requests received from Triton",
+    "calls_total": "Model calls that succeeded",
+    "rows_total": "Rows computed, without filler",
+    "retries_total": "Extra calls made to isolate a failure",
+    "out_of_memory_total": "Calls that ran out of memory",
+    "elements_total": "Input elements computed, real or padding",
+    "stage_seconds_total": "Time spent in each stage",
+    "requests_total": "Requests computed, by priority level",
+    "wait_seconds_total": "Time from execute to a request's first call, by priority level",
+    "refusals_total": "Requests answered with an error, by code",
+    "call_limit_elements": "The most elements in a call since memory ran out, or 0 for no limit",
 }
 
 
-def _totals(stats: Stats) -> Iterator[tuple[str, tuple[tuple[str, str], ...], float]]:
-    for name in ("batches", "calls", "rows", "retries"):
-        yield name, (), getattr(stats, name)
+def _readings(engine: Engine) -> Iterator[tuple[str, tuple[tuple[str, str], ...], float]]:
+    """Each series' name, labels and value. Names that end in `_total` are counters."""
+    stats = engine.stats
+    for name in ("batches", "calls", "rows", "retries", "out_of_memory"):
+        yield f"{name}_total", (), getattr(stats, name)
     labelled: list[tuple[str, str, dict[Any, Any]]] = [
         ("elements", "kind", {"real": stats.real_elements, "padding": stats.padding_elements}),
         ("stage_seconds", "stage", stats.stage_seconds),
-        ("requests", "level", stats.started),
+        ("requests", "level", stats.requests),
         ("wait_seconds", "level", stats.wait_seconds),
         ("refusals", "code", stats.refusals),
     ]
     for name, label, values in labelled:
         for key, value in values.copy().items():
-            yield name, ((label, str(key)),), value
+            yield f"{name}_total", ((label, str(key)),), value
+    limit = engine.planner.memory.elements
+    yield "call_limit_elements", (), 0 if limit == math.inf else limit
 
 
 class Metrics:
-    def __init__(self, stats: Stats, model: str, version: str, log: Log) -> None:
-        self._stats = stats
-        self._labels = {"model": model, "version": version}
-        self._log = log
+    def __init__(self, engine: Engine, version: str) -> None:
+        self._engine = engine
+        # Triton frees a series when any of its users ends, and the others then write to freed
+        # memory. So no two instances may have the same labels, not even across a reload.
+        own = secrets.token_hex(6)
+        self._labels = {"model": engine.signature.config.name, "version": version, "worker": own}
         self._families: dict[str, Any] = {}
-        self._counters: dict[Any, Any] = {}
+        self._series: dict[Any, Any] = {}
         self._reported: dict[Any, float] = {}
         self._stop = threading.Event()
         self._thread = threading.Thread(
@@ -62,29 +71,30 @@ class Metrics:
                 self._flush()
             self._flush()
         except Exception as error:
-            self._log.warning(f"metrics are off, because the server refused them: {error}")
-        self._counters.clear()  # the server wants counters deleted before their families
+            self._engine.log.warning(f"metrics are off, because the server refused them: {error}")
+        self._series.clear()  # The server wants series deleted before their families.
         self._families.clear()
 
     def _flush(self) -> None:
-        if not self._stats.batches:
-            return  # the server may still be loading the model
-        for name, labels, total in _totals(self._stats):
+        if not self._engine.stats.batches:
+            return  # The server may still be loading the model.
+        for name, labels, value in _readings(self._engine):
             key = (name, labels)
-            if key not in self._counters:
-                self._counters[key] = self._family(name).Metric(
-                    labels={**self._labels, **dict(labels)}
-                )
-            if (change := total - self._reported.get(key, 0)) > 0:
-                self._counters[key].increment(float(change))
-                self._reported[key] = total
+            if key not in self._series:
+                self._series[key] = self._family(name).Metric(labels=self._labels | dict(labels))
+            change = float(value - self._reported.get(key, 0))
+            if name.endswith("_total") and change > 0:
+                self._series[key].increment(change)
+            elif change and not name.endswith("_total"):
+                self._series[key].set(float(value))
+            self._reported[key] = value
 
     def _family(self, name: str) -> Any:
         if name not in self._families:
             family = backend().MetricFamily
             self._families[name] = family(
-                name=f"tritonbatch_{name}_total",
+                name=f"tritonbatch_{name}",
                 description=_DESCRIPTIONS[name],
-                kind=family.COUNTER,
+                kind=family.COUNTER if name.endswith("_total") else family.GAUGE,
             )
         return self._families[name]

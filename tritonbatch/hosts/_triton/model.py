@@ -1,20 +1,17 @@
 """`tb.Model`: the base class for a `model.py`."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import torch
-
+from ..._engine.definition import Definition, Hooks
 from ..._errors import ConfigError
-from ..._run.hooks import Hooks
-from ..._run.script import load_script, namespace_of
 from ..._spec.declarations import Input, Output
 from ..._spec.options import Options
 from ..._tensors.batch import Batch
-from .batcher import Batcher, instance_device
+from .._script import load_script, namespace_of
+from .instance import Instance, instance_config, instance_device
 
 
 class Model:
@@ -34,14 +31,14 @@ class Model:
     inputs: Mapping[str, Input] = {}
     outputs: Mapping[str, Output] = {}
     options: Options = Options()
-    device: torch.device
+    device: Any
     directory: Path
     args: Mapping[str, str]
 
     if not TYPE_CHECKING:  # where it would hide misspelt attributes
 
         def __getattr__(self, name: str) -> Any:
-            if name in ("device", "directory", "_batcher"):
+            if name in ("device", "directory", "_tritonbatch"):
                 raise AttributeError(
                     f"self.{name} is set by tb.Model.initialize. If you have written "
                     "an initialize, rename it: def load(self)"
@@ -67,14 +64,14 @@ class Model:
         return outputs
 
     def _hooks(self) -> Hooks:
-        def own(name: str) -> Any:
+        def overridden(name: str) -> Any:
             method = getattr(self, name)
             return None if getattr(method, "__func__", None) is getattr(Model, name) else method
 
-        if own("predict") is None:
+        if overridden("predict") is None:
             raise ConfigError("the model has no predict. Add: def predict(self, batch): ...")
         return Hooks(
-            **{name: own(name) for name in ("check", "preprocess", "predict", "postprocess")}
+            **{name: overridden(name) for name in ("check", "preprocess", "predict", "postprocess")}
         )
 
     # Triton calls the methods below.
@@ -84,18 +81,19 @@ class Model:
         self.device = instance_device(args)
         self.directory = Path(args.get("model_repository", ""), args.get("model_version", ""))
         self.load()
-        batcher = Batcher.__new__(Batcher)
-        batcher._start(args, self._hooks(), self.inputs, self.outputs, self.options, self.device)
-        self._batcher = batcher
+        declared = (self.inputs, self.outputs, self.options, self.device)
+        definition = Definition(instance_config(args), self._hooks(), *declared)
+        self._tritonbatch = Instance(definition, args.get("model_version", ""))
+        self._tritonbatch.finish_loading()
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
-        return self._batcher.execute(requests)
+        return self._tritonbatch.execute(requests)
 
     def is_ready(self) -> bool:
-        return self._batcher.is_ready()
+        return not self._tritonbatch.engine.isolator.dead
 
     def finalize(self) -> None:
-        self._batcher.close()
+        self._tritonbatch.close()
 
 
 def script(functions: ModuleType | Mapping[str, Any]) -> type[Model]:
@@ -108,7 +106,7 @@ def script(functions: ModuleType | Mapping[str, Any]) -> type[Model]:
 
     class Script(Model):
         def load(self) -> None:
-            names = [each["name"] for each in json.loads(self.args["model_config"])["output"]]
+            names = list(instance_config(self.args).outputs)
             self._loaded = load_script(found, str(self.directory), self.device, names)
             for name in ("inputs", "outputs", "options"):
                 setattr(self, name, found.get(name, getattr(self, name)))

@@ -1,20 +1,26 @@
 """Triton's requests and responses. Every trap of the Python backend is handled here, once."""
 
+import contextlib
+import functools
 import importlib
 import json
+import time
 import traceback
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.dlpack import to_dlpack
 
 from ... import _kernel
+from ..._engine.records import Outcome, Request, Server
 from ..._errors import ConfigError, Failure
-from ..._run.job import Job
 from ..._spec.config import ModelConfig
 from ..._spec.dtypes import BF16, BYTES
-from ..._tensors.arrays import as_array, to_torch
+from ..._tensors.arrays import torch_module
+from ..._tensors.device import Device
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 def backend() -> Any:
@@ -50,56 +56,62 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
+@functools.cache
+def speed_up_serialising(utilities: Any) -> None:
+    """The stub serialises a BYTES tensor with a loop in Python, at a microsecond for each element.
+    This has the kernel write the same bytes, and leaves any other array to that loop."""
+    if loop := getattr(utilities, "serialize_byte_tensor", None):
+        utilities.serialize_byte_tensor = lambda array: _kernel.serialise(array) or loop(array)
+
+
 class Tensors:
     """Converts between Triton's tensors and the library's arrays."""
 
     def __init__(self) -> None:
         self._tensor = backend().Tensor
+        speed_up_serialising(backend())
         # A stub older than r24.11 misreads NumPy 2's type records. Only DLPack is sound there.
         probe = self._tensor("probe", np.array([1, 2], np.int32))
         self.numpy_is_sound = self._tensor.from_dlpack("copy", probe).as_numpy().tolist() == [1, 2]
 
-    def read(self, tensor: Any, device: torch.device, maybe_bf16: bool = True) -> Any:
-        if self.numpy_is_sound and tensor.is_cpu():
+    def read(self, tensor: Any, device: Any, copy: bool, maybe_bf16: bool = True) -> Any:
+        """Triton frees a GPU tensor with its request or response. Without `copy`, the result is a
+        view of it. With `copy`, the caller must still wait for the device before letting go."""
+        if not tensor.is_cpu():
+            return torch_module().from_capsule(tensor.to_dlpack(), device, copy)
+        if self.numpy_is_sound:
             if not maybe_bf16:
                 return tensor.as_numpy()
-            try:
+            with contextlib.suppress(backend().TritonModelException):  # BF16 has no NumPy form.
                 return tensor.as_numpy()
-            except backend().TritonModelException:
-                pass  # BF16 has no NumPy form
-        found = torch.from_dlpack(tensor.to_dlpack())
-        if found.is_cpu:
-            # It may be misaligned. Moving it as bytes is safe, and aligns it.
-            raw = found.reshape(-1).view(torch.uint8).clone() if found.numel() else found
-            return as_array(raw.view(found.dtype).view(found.shape))
-        return as_array(found.to(device))
+        return _kernel.from_dlpack(tensor.to_dlpack(), BF16.storage)
 
     def write(self, name: str, array: Any) -> Any:
-        if self.numpy_is_sound and type(array) is np.ndarray:
+        if not isinstance(array, np.ndarray):
+            # A bare capsule spares a GPU synchronisation for each tensor.
+            return self._tensor.from_dlpack(name, torch_module().to_capsule(array))
+        if self.numpy_is_sound and array.dtype.kind != BF16.storage.kind:
             return self._tensor(name, array)
-        # Triton ignores the stride of axis 0 and dies on a capsule from NumPy 1, so it gets dense
-        # torch tensors only. A bare capsule spares a GPU synchronisation for each tensor.
-        tensor = to_torch(array).contiguous()
-        capsule = to_dlpack(tensor)
-        if not tensor.numel():  # torch gives an empty tensor strides that Triton refuses
-            _kernel.drop_strides(capsule)
-        return self._tensor.from_dlpack(name, capsule)
+        dense = np.require(array, requirements=["C", "A"])
+        return self._tensor.from_dlpack(name, _kernel.to_dlpack(dense))
 
 
 class Wire:
-    def __init__(self, config: ModelConfig, device: torch.device, log: ServerLog) -> None:
+    def __init__(self, config: ModelConfig, log: ServerLog) -> None:
         self._backend = backend()
         self._config = config
-        self._device = device
         self._log = log
         self._tensors = Tensors()
         self._check_types()
         self._bf16 = {name for name, tensor in config.inputs.items() if tensor.dtype is BF16}
-        on_host = config.parameters.get("FORCE_CPU_ONLY_INPUT_TENSORS", "yes") == "yes"
-        self._simple = self._tensors.numpy_is_sound and on_host and not self._bf16
-        self.can_send = config.decoupled or self._offers_senders()
-        self.can_cancel = hasattr(self._backend.InferenceRequest, "is_cancelled")
+        self._on_host = config.parameters.get("FORCE_CPU_ONLY_INPUT_TENSORS", "yes") == "yes"
+        self._simple = self._tensors.numpy_is_sound and self._on_host and not self._bf16
         self._has_timeout = hasattr(self._backend.InferenceRequest, "timeout")
+
+    def server(self) -> Server:
+        can_send = self._config.decoupled or self._offers_senders()
+        can_cancel = hasattr(self._backend.InferenceRequest, "is_cancelled")
+        return Server(self.send if can_send else None, _is_cancelled if can_cancel else None, True)
 
     def _check_types(self) -> None:
         for tensor in (*self._config.inputs.values(), *self._config.outputs.values()):
@@ -113,7 +125,7 @@ class Wire:
 
     def _carries_bf16(self) -> bool:
         try:
-            self._tensors.write("probe", torch.zeros(1, dtype=torch.bfloat16))
+            self._tensors.write("probe", np.zeros(1, BF16.storage))
         except self._backend.TritonModelException:
             return False
         return True
@@ -129,42 +141,60 @@ class Wire:
             return False
         return True
 
-    def read(self, requests: list[Any], parameters: bool, timeouts: bool) -> list[Job]:
-        jobs = []
-        outputs = len(self._config.outputs)
-        for request in requests:
-            job = Job(request, {})
-            jobs.append(job)
+    def read(
+        self, handles: list[Any], device: Device, with_parameters: bool, outlive_execute: bool
+    ) -> list[Request]:
+        """Each question to the stub costs time, so only what the model needs is read."""
+        requests = []
+        now, outputs = time.monotonic(), len(self._config.outputs)
+        for handle in handles:
             try:
                 if self._simple:
-                    job.inputs = {each.name(): each.as_numpy() for each in request.inputs()}
+                    inputs = {each.name(): each.as_numpy() for each in handle.inputs()}
                 else:
-                    for each in request.inputs():
-                        name = each.name()
-                        job.inputs[name] = self._tensors.read(
-                            each, self._device, name in self._bf16
-                        )
-                if outputs > 1 and 0 < len(wanted := request.requested_output_names()) < outputs:
-                    job.wanted = wanted
-                if parameters and (text := request.parameters()) not in ("{}", ""):
-                    job.parameters = json.loads(text)
-                if timeouts and self._has_timeout:
-                    job.timeout = request.timeout() / 1e6
+                    inputs = self._inputs(handle, device, outlive_execute)
+                parameters, wanted, timeout = _NOTHING, None, 0.0
+                if outputs > 1 and 0 < len(names := handle.requested_output_names()) < outputs:
+                    wanted = names
+                if with_parameters and (text := handle.parameters()) not in ("{}", ""):
+                    parameters = json.loads(text)
+                if outlive_execute and self._has_timeout:
+                    timeout = handle.timeout() / 1e6
+                requests.append(Request(handle, inputs, now, parameters, wanted, timeout))
+                continue
             except ValueError:
-                job.fail("INVALID_ARG", "the request's parameters are not valid UTF-8 and JSON")
+                error = Failure(
+                    "INVALID_ARG", "the request's parameters are not valid UTF-8 and JSON"
+                )
             except Exception:
                 self._log.error(f"a request could not be read\n{traceback.format_exc()}")
-                job.fail("INTERNAL", "the request could not be read; see the server's log")
-        return jobs
+                error = Failure("INTERNAL", "the request could not be read; see the server's log")
+            requests.append(Request(handle, _NOTHING, now, _NOTHING, error=error))
+        if outlive_execute:
+            self.release_inputs(device)
+        return requests
 
-    def response(self, job: Job) -> Any:
-        if job.outputs is not None:
+    def _inputs(self, handle: Any, device: Device, copy: bool) -> dict[str, Any]:
+        device.activate()
+        return {
+            each.name(): self._tensors.read(each, device.name, copy, each.name() in self._bf16)
+            for each in handle.inputs()
+        }
+
+    def release_inputs(self, device: Device) -> None:
+        """Waits until the GPU has read the inputs that Triton frees when `execute` returns."""
+        if not self._on_host:
+            with contextlib.suppress(RuntimeError):  # The next call finds out about a dead context.
+                device.settle()
+
+    def response(self, outcome: Outcome) -> Any:
+        if outcome.outputs is not None:
             try:
-                tensors = list(map(self._tensors.write, job.outputs, job.outputs.values()))
+                tensors = list(map(self._tensors.write, outcome.outputs, outcome.outputs.values()))
                 return self._backend.InferenceResponse(tensors)
             except Exception:
                 self._log.error(f"a response could not be built\n{traceback.format_exc()}")
-        return self.error(job.error or Failure("INTERNAL", "no response; see the server's log"))
+        return self.error(outcome.error or Failure("INTERNAL", "no response; see the server's log"))
 
     def error(self, failure: Failure) -> Any:
         """Always a new TritonError: one that is shared by two responses crashes the server."""
@@ -172,17 +202,14 @@ class Wire:
         error = kind(_printable(failure.message), getattr(kind, failure.code))
         return self._backend.InferenceResponse(output_tensors=[], error=error)
 
-    def send(self, job: Job) -> None:
-        """Answers now, and forgets the request: after this, even `is_cancelled` would crash."""
-        request, job.handle = job.handle, None
-        if request is None:
-            return
+    def send(self, outcome: Outcome) -> None:
+        """Answers now. After this, even asking whether the request is cancelled would crash."""
         try:
             final = self._backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-            request.get_response_sender().send(self.response(job), final)
+            outcome.request.handle.get_response_sender().send(self.response(outcome), final)
         except Exception:
             self._log.error(f"a response could not be sent\n{traceback.format_exc()}")
 
-    def is_cancelled(self, job: Job) -> bool:
-        request = job.handle
-        return request is not None and bool(request.is_cancelled())
+
+def _is_cancelled(request: Request) -> bool:
+    return bool(request.handle.is_cancelled())

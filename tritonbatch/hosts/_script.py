@@ -7,12 +7,11 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
+from .._engine.definition import Hooks
 from .._errors import ConfigError, RequestError
-from .._tensors.arrays import to_torch
-from .._tensors.batch import Batch
-from .hooks import Hooks, with_parameters
+from .._tensors.arrays import is_array, torch_module
+from .._tensors.batch import Batch, hook_argument
 
 DEFAULT_CONTENT_TYPE = "application/json"
 CONTENT_TYPE = "content_type"  # a request parameter, and a key of what `output_fn` wrote
@@ -57,13 +56,11 @@ def _check_script(script: Mapping[str, Any]) -> None:
 
 
 def load_script(
-    script: Mapping[str, Any], model_dir: str, device: torch.device, outputs: Sequence[str]
+    script: Mapping[str, Any], model_dir: str, device: Any, outputs: Sequence[str]
 ) -> Hooks:
     """Calls `model_fn`. A result that is no mapping goes by the name of the only output."""
     _check_script(script)
-    model = script["model_fn"](model_dir)
-    if isinstance(model, torch.nn.Module):
-        model = model.to(device).eval()
+    model = torch_module().for_inference(script["model_fn"](model_dir), device)
     transform = script.get("batch_transform_fn")
     preprocess, postprocess = script.get("batch_input_fn"), script.get("batch_output_fn")
     reader = _Reader(script["input_fn"]) if "input_fn" in script and not preprocess else None
@@ -85,7 +82,7 @@ def load_script(
         if writer:
             return writer.name(result)
         result = postprocess(result, batch) if postprocess else result
-        bare = isinstance(result, torch.Tensor | np.ndarray | list)
+        bare = is_array(result) or isinstance(result, list)
         return {outputs[0]: result} if bare and len(outputs) == 1 else result
 
     return Hooks(
@@ -148,8 +145,10 @@ class _Writer:
         return named
 
     def _restored(self, name: str, rows: Any) -> Any:
-        kind = self._types.get(name, torch.Tensor)
-        return rows.tolist() if kind is list else rows if kind is np.ndarray else to_torch(rows)
+        kind = self._types.get(name)
+        if kind is list or kind is np.ndarray:
+            return rows.tolist() if kind is list else rows
+        return torch_module().to_tensor(rows)
 
     def __call__(self, outputs: Batch) -> Mapping[str, Any]:
         prediction: Any = {name: self._restored(name, rows) for name, rows in outputs.items()}
@@ -175,8 +174,5 @@ def _keep_rows(rows: Batch) -> Mapping[str, Any]:
 
 def _kept_rows(batch: Batch) -> Batch:
     kept = [context.pop(__name__) for context in batch.context]
-    rows = with_parameters(
-        {name: [row[name] for row in kept] for name in kept[0]}, batch.parameters
-    )
-    rows.context = batch.context
-    return rows
+    columns = {name: [row[name] for row in kept] for name in kept[0]}
+    return hook_argument(columns, batch.parameters, batch.context)

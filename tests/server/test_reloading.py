@@ -1,0 +1,63 @@
+"""Models are reloaded and resized under traffic, with metrics on, on a server of their own."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import SERVER_FLAGS, Served, Triton, model_files, until
+
+from tritonbatch._cli.tools.server import Server
+
+BODY = """
+options = tb.Options(scheduler=%r)
+def predict(self, batch):
+    return {"y": batch["x"] + 0.25}
+"""
+
+
+def total(model, name):
+    return sum(each.value for each in model.metrics() if each.name == f"tritonbatch_{name}_total")
+
+
+def workers(model):
+    return {each.labels["worker"] for each in model.metrics()}
+
+
+@pytest.mark.parametrize("scheduler", ["inline", "preemptive"])
+def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, scheduler):
+    def call(first):
+        for value in range(first, 2**20, 6):
+            fractions.add(model.infer({"x": [value]})["y"].item() - value)
+            if enough.wait(0.02):
+                return
+
+    def reload(file, old, new):
+        path = model.directory / file
+        path.write_text(path.read_text().replace(old, new))
+        triton.control.load_model(model.name)
+
+    fractions, enough = set(), threading.Event()
+    group = "instance_group { kind: KIND_CPU count: 1 }"
+    files = model_files("x FP64 [1]", "y FP64 [1]", BODY % scheduler, batching="", extra=group)
+    with Server(tmp_path, flags=SERVER_FLAGS) as server, ThreadPoolExecutor(6) as pool:
+        triton = Triton(server)
+        model = Served(triton, triton.load(*files))
+        callers = [pool.submit(call, first) for first in range(6)]
+        try:
+            first = until(lambda: workers(model))
+            reload("1/model.py", "0.25", "0.5")
+            until(lambda: workers(model) and not workers(model) & first)
+            reload("config.pbtxt", "count: 1", "count: 2")
+            until(lambda: len(workers(model)) == 2)
+            reload("config.pbtxt", "count: 2", "count: 1")
+            until(lambda: len(workers(model)) == 1)
+        finally:
+            enough.set()
+        for caller in callers:
+            caller.result()
+        assert fractions == {0.25, 0.5}
+        reload("config.pbtxt", "count: 1", "count: 2")
+        before = total(model, "rows")
+        model.execute([{"x": [1]}] * 20)
+        until(lambda: len(workers(model)) == 2 and total(model, "rows") >= before + 20)
+    assert server.process.returncode == 0

@@ -1,0 +1,121 @@
+"""The one loop: asks a policy for the next call, runs it, and hands on the outcomes."""
+
+import logging
+import math
+import time
+from typing import Protocol
+
+from .._plan.planner import Planner
+from .._tensors.placement import open_device
+from .admission import Admission
+from .assembler import Assembler
+from .definition import Definition
+from .isolation import Isolator
+from .prediction import Predictor
+from .preparation import Preparation
+from .records import Call, Log, Outcome, Request, Rows, Server, failures, requests_of
+from .responses import ResponseBuilder
+from .stats import Stats
+
+# Asking the server whether a request is cancelled takes a round trip, and the first question must
+# also wake a sleeping thread. The questions may take this share of the time that is at stake.
+_QUESTION_SECONDS, _WAKE_SECONDS, _QUESTION_SHARE = 55e-6, 225e-6, 0.02
+_LONG_WAIT_SECONDS = 0.05  # After such a wait, the time already waited counts as at stake too.
+_JUST_ARRIVED_SECONDS = 0.002  # Until then, the server's own look at the request still holds.
+
+
+class Policy(Protocol):
+    """Decides which rows run next, and when responses leave."""
+
+    def next_call(self) -> Call | None: ...
+    def respond(self, response: Outcome) -> None: ...
+
+    def take_back(self, rows: list[Rows]) -> None:
+        """Receives the rows that a call has left unfinished."""
+
+
+class Engine:
+    """Does the work of one model instance, whenever a policy drives it."""
+
+    def __init__(self, definition: Definition, server: Server, log: Log | None = None) -> None:
+        self.server = server
+        self.log: Log = log or logging.getLogger("tritonbatch")
+        self.signature = signature = definition.signature()
+        self.stats = Stats()
+        self.planner = Planner(signature.options, signature.config.max_batch_size)
+        self.device = device = open_device(definition.device, self.log.warning)
+        self.isolator = isolator = Isolator(signature.options, device, self.log, self.stats)
+        hooks = definition.hooks
+        self.preparation = Preparation(signature, hooks, isolator, self.stats)
+        self.assembler = Assembler(ResponseBuilder(signature, hooks, isolator).build, self.stats)
+        self._admission = Admission(signature, hooks, isolator, device, self.preparation.stages)
+        self._predictor = Predictor(signature, hooks, isolator, device, self.planner, self.stats)
+
+    def admit(self, requests: list[Request], policy: Policy) -> list[Rows]:
+        """Opens and checks requests. Returns the rows of the good ones, and answers the others."""
+        started = time.perf_counter()
+        self.assembler.open(requests)
+        self.stats.batches += 1
+        self.device.activate()
+        outcomes = self._admission.check(requests)
+        rows = self._within_budget(self.assembler.collect(outcomes, policy.respond), policy)
+        self.stats.stage_seconds["check"] += time.perf_counter() - started
+        return rows
+
+    def run(self, policy: Policy) -> None:
+        """Works until the policy has no further call."""
+        while call := policy.next_call():
+            self.device.activate()
+            if self.server.is_cancelled:
+                self.assembler.collect(self._cancelled(call), policy.respond)
+            live = self.assembler.still_open(call.rows)
+            if not live:
+                continue
+            if call.load is None:
+                with self.device.inference():
+                    outcomes = self.preparation.run(live)
+            else:
+                outcomes = self._predictor.run(call, live)
+            unfinished = self.assembler.collect(outcomes, policy.respond)
+            policy.take_back(self._within_budget(unfinished, policy))
+            del call, live, outcomes, unfinished  # The next call may need their memory.
+
+    def measure(self, rows: list[Rows]) -> Call:
+        """The call of `predict` that holds these rows of one group."""
+        return Call(rows, self.planner.load(rows, rows[0].group.layout.geometry))
+
+    def _cancelled(self, call: Call) -> list[Outcome]:
+        """Asks about the call's requests, unless asking would cost more than it can save."""
+        waited = time.monotonic() - call.rows[0].request.arrived
+        at_stake = self.planner.seconds(call.load) if call.load else 0.0
+        if at_stake is not None:
+            at_stake += waited if waited >= _LONG_WAIT_SECONDS else 0.0
+            cost = _WAKE_SECONDS + _QUESTION_SECONDS * len(call.rows)
+            lone_arrival = len(call.rows) == 1 and waited < _JUST_ARRIVED_SECONDS
+            if lone_arrival or cost > _QUESTION_SHARE * at_stake:
+                return []
+        assert self.server.is_cancelled
+        cancelled = self.assembler.ask(requests_of(call.rows), self.server.is_cancelled)
+        return failures(cancelled, "CANCELLED", "the request was cancelled")
+
+    def _within_budget(self, rows: list[Rows], policy: Policy) -> list[Rows]:
+        """Refuses the requests with a row that is too large for any call, and returns the rest."""
+        if not rows or (not self.signature.prepared and self._fit_together(rows)):
+            return rows
+        for each in rows:
+            if not each.stages_left and not self.planner.row_fits(each, each.group.layout.geometry):
+                refusal = failures([each.request], "INVALID_ARG", self._too_large(each))
+                self.assembler.collect(refusal, policy.respond)
+        return self.assembler.still_open(rows)
+
+    def _fit_together(self, rows: list[Rows]) -> bool:
+        return self.planner.load(rows, rows[0].group.layout.geometry).fits
+
+    def _too_large(self, rows: Rows) -> str:
+        options = self.signature.options
+        name = max(rows.group.layout.index, key=lambda name: math.prod(rows.inputs[name].shape))
+        limits = f"max_bytes={options.max_bytes}"
+        if options.max_elements:
+            limits = f"max_elements={options.max_elements} and {limits}"
+        shape = list(rows.inputs[name].shape[1:])
+        return f"input '{name}' has rows of shape {shape}, expected a row that fits {limits}"

@@ -1,0 +1,159 @@
+"""Runs one call: collate, predict, split."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from .._errors import Failure, OutputError
+from .._plan.cost import Load
+from .._plan.planner import Planner
+from .._spec.dtypes import BYTES
+from .._spec.fields import OutputField
+from .._spec.signature import Signature
+from .._tensors.arrays import with_row_axis
+from .._tensors.batch import Batch, hook_argument
+from .._tensors.copies import copy_value
+from .._tensors.device import Device
+from .._tensors.layout import repeat_row
+from .._tensors.split import check_mapping, open_outputs, split_output
+from .definition import Hooks
+from .isolation import Isolator
+from .records import Call, Outcome, Rows
+from .stats import Stats
+
+# For each output to split, which entries of the batch want it. None means all of them.
+_Selection = dict[OutputField, list[bool] | None]
+
+
+class Predictor:
+    def __init__(
+        self,
+        signature: Signature,
+        hooks: Hooks,
+        isolator: Isolator,
+        device: Device,
+        planner: Planner,
+        stats: Stats,
+    ) -> None:
+        self._signature = signature
+        self._hooks = hooks
+        self._isolator = isolator
+        self._device = device
+        self._planner = planner
+        self._stats = stats
+
+    def run(self, call: Call, live: list[Rows]) -> list[Outcome]:
+        """The outcomes of those rows of the call whose requests are still open."""
+
+        def attempt(rows: list[Rows]) -> list[Outcome]:
+            if rows is live and len(live) == len(call.rows):
+                outcomes = self._compute(call)
+                assert call.load
+                self._planner.memory.count_success(call.load.elements)
+                return outcomes
+            return self._compute(Call(rows, self._load(rows)))
+
+        return self._isolator.together("predict", live, attempt, self._planner)
+
+    def _load(self, rows: list[Rows]) -> Load:
+        return self._planner.load(rows, rows[0].group.layout.geometry)
+
+    def _compute(self, call: Call) -> list[Outcome]:
+        assert call.load
+        started, waited_until = time.perf_counter(), time.monotonic()
+        batch, call.batch = call.batch or self._collate(call), None
+        collated = time.perf_counter()
+        with self._device.inference():
+            selection, results = self._select(self._predict(batch), call.rows, batch)
+            wait_for_results = self._device.fetch(results, self._signature.options.keep_on_device)
+        if call.following and self._device.is_asynchronous:
+            # If this fails, that call is collated again in its turn, where a failure is its own.
+            with contextlib.suppress(MemoryError, RuntimeError):
+                call.following.batch = self._collate(call.following)
+        fetched = wait_for_results()
+        predicted = time.perf_counter()
+        outcomes = self._split(selection, fetched, call, batch)
+        if self._signature.options.keep_on_device:
+            self._device.settle()
+        ended = time.perf_counter()
+
+        self._planner.costs.observe(call.load, ended - started)
+        self._stats.count_call(call, waited_until)
+        seconds = self._stats.stage_seconds
+        seconds["collate"] += collated - started
+        seconds["predict"] += predicted - collated
+        seconds["split"] += ended - predicted
+        return outcomes
+
+    def _collate(self, call: Call) -> Batch:
+        assert call.load
+        group = call.rows[0].group
+        entries = [rows.inputs for rows in call.rows]
+        context = [row for rows in call.rows for row in rows.context]
+        if self._signature.options.allowed_rows:
+            # Copies of a real row are valid input for any model, so they fill the call up.
+            missing = int(call.load.rows) - sum(rows.count for rows in call.rows)
+            model = min(call.rows, key=lambda rows: rows.size).cut(0, 1)
+            if missing:
+                shaped = model.inputs.items()
+                entries.append({k: repeat_row(v, (missing, *v.shape[1:])) for k, v in shaped})
+                context += [*model.context] * missing
+        batch = self._device.collate(group.layout, entries)
+        if self._signature.prepared:
+            # The kernel has copied only the references to decoded objects.
+            for field in group.layout.fields:
+                if field.dtype is BYTES:
+                    batch[field.name] = copy_value(batch[field.name])
+        batch.parameters = group.parameters()
+        batch.context = list(map(copy_value, context))
+        return batch
+
+    def _predict(self, batch: Batch) -> Any:
+        if not self._signature.batched:
+            only_row = {name: value[0, ...] for name, value in batch.items()}
+            batch = hook_argument(only_row, batch.parameters, batch.context)
+        results = self._hooks.predict(batch)
+        return self._hooks.postprocess(results, batch) if self._hooks.postprocess else results
+
+    def _select(
+        self, results: Any, rows: list[Rows], batch: Batch
+    ) -> tuple[_Selection, dict[str, Any]]:
+        """The outputs that some request wants, and only the results that are needed for them."""
+        filler = [False] * (len(batch._shapes[0]) - len(rows))
+        fields = self._signature.results
+        selection: _Selection = {}
+        if fields is None:
+            opened = open_outputs(results, self._signature.outputs, batch, self._signature.pads)
+            selection = dict.fromkeys(opened, [True] * len(rows) + filler)
+        elif not filler and not any(each.request.wanted for each in rows):
+            selection = dict.fromkeys(fields.values())
+        else:
+            for name, field in fields.items():
+                wanted = [name in (each.request.wanted or fields) for each in rows]
+                if any(wanted):
+                    selection[field] = wanted + filler
+        names = [name for field in selection for name in field.keys]
+        check_mapping(results, names)
+        if self._signature.batched:
+            return selection, {name: results[name] for name in names}
+        return selection, {name: with_row_axis(results[name]) for name in names}
+
+    def _split(
+        self, selection: _Selection, results: Mapping[str, Any], call: Call, batch: Batch
+    ) -> list[Outcome]:
+        # Outputs may share the model's memory only if nothing can write to it before they are sent.
+        borrow = call.is_last and not self._hooks.write
+        answers: list[dict[str, Any]] = [{} for _ in call.rows]
+        faults = []
+        for field, wanted in selection.items():
+            name = field.name
+            parts = split_output(field, results, batch, wanted, borrow)
+            for rows, answer, part in zip(call.rows, answers, parts, strict=False):
+                if isinstance(part, OutputError):
+                    failure = Failure("INTERNAL", str(part), is_wrong_output=True)
+                    faults.append(Outcome(rows.request, error=failure))
+                elif part is not None:
+                    answer[name] = part
+        pairs = zip(call.rows, answers, strict=True)
+        return faults + [Outcome(rows.request, rows, answer) for rows, answer in pairs]

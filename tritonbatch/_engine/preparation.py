@@ -1,0 +1,107 @@
+"""The stages between checking and planning: the input function, decoders and `preprocess`.
+
+A small request can decode to gigabytes. So a stage takes only as many rows as the budget has room
+for, and the policy computes those before it asks for more.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from .._spec.signature import Signature
+from .decoding import DecodeStage, ReadStage
+from .definition import Hooks
+from .isolation import Isolator
+from .records import Outcome, Rows
+from .shaping import ShapeStage
+from .stats import Stats
+
+_LEAST_BUDGET = 64 << 20  # A small max_bytes is meant for calls, and should not starve the hooks.
+_LOOKAHEAD = 256  # The search for rows of one kind passes over at most this many others.
+_FIRST_GUESS = 8 << 20  # The bytes that the author's code may make of a row, until it has run.
+
+
+class Stage(Protocol):
+    name: str
+    cuts_requests: bool  # Whether it may see some of a request's rows without the others.
+
+    def run(self, rows: list[Rows]) -> list[Outcome]: ...
+
+    def row_bytes(self, rows: Rows) -> Iterator[int] | None:
+        """The memory that each row will take, or None if only the author's code can tell."""
+
+
+class Preparation:
+    def __init__(
+        self, signature: Signature, hooks: Hooks, isolator: Isolator, stats: Stats
+    ) -> None:
+        self._budget = budget = max(signature.options.max_bytes, _LEAST_BUDGET)
+        self.stages: list[Stage] = [ReadStage(hooks.read, isolator)] if hooks.read else []
+        for name, declared in signature.inputs.items():
+            if declared.decode:
+                self.stages.append(DecodeStage(name, declared.decode, budget, isolator.max_retries))
+        if signature.prepared:
+            self.stages.append(ShapeStage(signature, hooks))
+        self._largest_rows = {stage: deque([_FIRST_GUESS], 16) for stage in self.stages}
+        self._isolator = isolator
+        self._stats = stats
+
+    def take(
+        self, waiting: deque[Rows], held_bytes: int, most_rows: float = math.inf
+    ) -> list[Rows]:
+        """Takes the rows for one run of a stage from the front of `waiting`.
+
+        `held_bytes` is the memory of the rows that are ready. If it leaves no room for one more
+        row, nothing is taken. With no such rows, one row is always taken.
+        """
+        head = waiting[0]
+        stage, kind = self.stages[-head.stages_left], _kind(head)
+        room = self._budget - held_bytes
+        taken: list[Rows] = []
+        skipped: list[Rows] = []
+        while waiting and waiting[0].stages_left == head.stages_left and len(skipped) < _LOOKAHEAD:
+            rows = waiting.popleft()
+            if _kind(rows) != kind:
+                skipped.append(rows)
+                continue
+            count = 0
+            for size in self._row_bytes(stage, rows):
+                if most_rows < 1 or (size > room and (taken or count or held_bytes)):
+                    break
+                room, most_rows, count = room - size, most_rows - 1, count + 1
+            if count:
+                count = count if stage.cuts_requests else rows.count
+                taken.append(rows.cut(0, count))
+            if count < rows.count:
+                skipped.append(rows.cut(count, rows.count))
+                break
+        waiting.extendleft(reversed(skipped))
+        return taken
+
+    def run(self, rows: list[Rows]) -> list[Outcome]:
+        started = time.perf_counter()
+        stage = self.stages[-rows[0].stages_left]
+        outcomes = self._isolator.together(stage.name, rows, stage.run)
+        made = [
+            sum(each.row_bytes * each.count for each in outcome.next_rows) // outcome.rows.count
+            for outcome in outcomes
+            if outcome.rows
+        ]
+        if made:
+            seen = self._largest_rows[stage]
+            if seen[0] == _FIRST_GUESS:
+                seen.popleft()
+            seen.append(max(made))
+        self._stats.stage_seconds["decode"] += time.perf_counter() - started
+        return outcomes
+
+    def _row_bytes(self, stage: Stage, rows: Rows) -> Iterable[int]:
+        stated = stage.row_bytes(rows)
+        return stated or [max(self._largest_rows[stage])] * min(rows.count, 1 << 16)
+
+
+def _kind(rows: Rows) -> object:
+    """Only rows of one kind are prepared together."""
+    return rows.group, frozenset(rows.inputs)

@@ -1,0 +1,100 @@
+"""The last stage of preparation: runs `preprocess`, and makes each row an array to be planned."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._errors import Failure, OutputError, RequestError, RowError
+from .._spec.signature import Signature
+from .._tensors.arrays import size_of
+from .._tensors.batch import hook_argument
+from .._tensors.copies import copy_value
+from .._tensors.describe import RowDescriber
+from .definition import Hooks
+from .records import Group, Outcome, Rows
+
+
+class ShapeStage:
+    name = "preprocess"
+    cuts_requests = True
+
+    def __init__(self, signature: Signature, hooks: Hooks) -> None:
+        self._signature = signature
+        self._hooks = hooks
+        self._describer = RowDescriber(signature, bool(hooks.read), bool(hooks.preprocess))
+
+    def row_bytes(self, rows: Rows) -> Iterator[int] | None:
+        return None if self._hooks.preprocess else itertools.repeat(0, rows.count)
+
+    def run(self, rows: list[Rows]) -> list[Outcome]:
+        columns: Mapping[str, Sequence[Any]] = {
+            name: [row for each in rows for row in each_row(each.inputs[name])]
+            for name in rows[0].inputs
+        }
+        contexts = [row for each in rows for row in each.context or [{} for _ in range(each.count)]]
+        if self._hooks.preprocess:
+            contexts = list(map(copy_value, contexts))
+            columns = self._preprocess(columns, contexts, rows[0].group)
+            contexts = list(map(copy_value, contexts))
+        values = (
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        )
+        made = zip(values, contexts, strict=True)
+        return [self._outcome(each, list(itertools.islice(made, each.count))) for each in rows]
+
+    def _outcome(self, rows: Rows, made: list[tuple[dict[str, Any], dict[str, Any]]]) -> Outcome:
+        """Rows of one, since each may have a shape of its own."""
+        shaped = []
+        for number, (values, context) in enumerate(made):
+            try:
+                inputs, layout, size = self._describer.describe(values)
+            except (RequestError, OutputError) as error:
+                code = "INVALID_ARG" if isinstance(error, RequestError) else "INTERNAL"
+                failure = Failure(code, f"row {rows.client_row(number)}: {error}")
+                return Outcome(rows.request, error=failure)
+            exact = rows.group.exact_sizes + layout.exact_sizes(size)
+            group = Group(layout, rows.group.settings, exact)
+            place = (*rows.place[:-1], rows.place[-1] + number)
+            # Objects cannot be weighed quickly, so they count as much as what they were made from.
+            held = size_of(inputs.values()) + rows.row_bytes * bool(context or layout.has_objects)
+            if not self._hooks.preprocess:
+                held = rows.row_bytes
+            shaped.append(
+                Rows(rows.request, inputs, 1, size, group, rows.level, 0, place, [context], held)
+            )
+        return Outcome(rows.request, rows, next_rows=shaped)
+
+    def _preprocess(
+        self, columns: Mapping[str, Sequence[Any]], contexts: list[dict[str, Any]], group: Group
+    ) -> Mapping[str, Sequence[Any]]:
+        assert self._hooks.preprocess
+        given = {name: [self._plain(name, row) for row in rows] for name, rows in columns.items()}
+        made = self._hooks.preprocess(hook_argument(given, group.parameters(), contexts))
+        if not isinstance(made, Mapping) or not made:
+            raise RowError(f"preprocess returned {type(made).__name__}, expected a dict of rows")
+        for name, column in made.items():
+            sized = isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0
+            if not sized or len(column) != len(contexts):
+                found = f"{len(column)} rows" if sized else f"a {type(column).__name__}"
+                raise RowError(
+                    f"preprocess returned {found} for '{name}', expected {len(contexts)} rows"
+                )
+        for name in self._signature.inputs.keys() - made.keys() - columns.keys():
+            raise RowError(f"input '{name}' is declared, but preprocess returned {list(made)}")
+        return {name: each_row(column) for name, column in made.items()}
+
+    def _plain(self, name: str, row: Any) -> Any:
+        """A copy of a row, as a hook gets it: a BYTES row of one element is that element."""
+        row = copy_value(row)
+        if not isinstance(row, np.ndarray) or row.dtype.kind != "O":
+            return row
+        tensor = None if self._hooks.read else self._signature.config.inputs.get(name)
+        return row.item() if row.ndim == 0 or (tensor and tensor.dims == (1,)) else row
+
+
+def each_row(column: Any) -> Sequence[Any]:
+    if isinstance(column, np.ndarray):
+        return [column[row, ...] for row in range(len(column))]  # The dots keep rank 0 an array.
+    return list(column)

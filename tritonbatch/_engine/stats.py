@@ -1,0 +1,28 @@
+"""Running totals of what the engine has done. Hosts report them."""
+
+from collections import defaultdict
+
+from .records import Call
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.batches = self.calls = self.rows = 0
+        self.retries = self.out_of_memory = self.wrong_outputs = 0
+        self.real_elements = self.padding_elements = 0.0
+        self.stage_seconds: dict[str, float] = defaultdict(float)
+        self.requests: dict[int, int] = defaultdict(int)  # By level, as is the next one.
+        self.wait_seconds: dict[int, float] = defaultdict(float)
+        self.refusals: dict[str, int] = defaultdict(int)  # By error code.
+
+    def count_call(self, call: Call, began: float) -> None:
+        """Counts a call that succeeded, and the wait of the requests whose first row it held."""
+        assert call.load
+        self.calls += 1
+        self.real_elements += call.load.real_elements
+        self.padding_elements += call.load.elements - call.load.real_elements
+        for rows in call.rows:
+            self.rows += rows.count
+            if not any(rows.place):
+                self.requests[rows.level] += 1
+                self.wait_seconds[rows.level] += began - rows.request.arrived

@@ -1,1 +1,0 @@
-"""The runner: the stages of a request, hooks and failure isolation. It knows no servers."""

@@ -1,0 +1,101 @@
+"""One model instance inside Triton: the engine, its policy, the wire and the metrics."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ..._engine.definition import Definition
+from ..._engine.inline import run_inline
+from ..._engine.loop import Engine
+from ..._engine.preemptive import Preemptive
+from ..._engine.records import Outcome, Request
+from ..._errors import ConfigError
+from ..._spec.config import ModelConfig
+from ..._tensors.arrays import torch_module
+from .heap import collect_requests, exempt_loaded_objects, keep_freed_memory
+from .metrics import Metrics
+from .wire import ServerLog, Wire
+
+
+def instance_config(args: Mapping[str, str]) -> ModelConfig:
+    config = ModelConfig.read(json.loads(args["model_config"]))
+    if not config.inputs or not config.outputs:
+        raise ConfigError(
+            "the config must list the model's inputs and outputs. Add lines such as: "
+            'input { name: "x" data_type: TYPE_FP32 dims: [4] }'
+        )
+    return config
+
+
+def instance_device(args: Mapping[str, str]) -> Any:
+    """The device that the instance group gives this instance, made the current one."""
+    on_gpu = args.get("model_instance_kind") == "GPU"
+    name = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
+    return torch_module().activate(torch_module().check_device(name))
+
+
+class Instance:
+    def __init__(self, definition: Definition, version: str) -> None:
+        self.definition = definition
+        config = definition.config
+        log = ServerLog(config.name)
+        self._wire = wire = Wire(config, log)
+        self.engine = engine = Engine(definition, wire.server(), log)
+        options = engine.signature.options
+        self._reads_parameters = bool(
+            config.levels or engine.signature.parameter_users or definition.hooks.check
+        )
+        self._preemptive = None
+        if options.scheduler == "preemptive":
+            if not engine.server.send:
+                raise ConfigError(
+                    'scheduler="preemptive" needs Triton 24.06 or later, or the line: '
+                    "model_transaction_policy { decoupled: true }"
+                )
+            self._preemptive = Preemptive(engine)
+        self._metrics = Metrics(engine, version) if options.metrics else None
+
+    def finish_loading(self) -> None:
+        """Tunes the process, and logs where batches run and what would defeat batching."""
+        exempt_loaded_objects()
+        if not self.engine.device.is_asynchronous:
+            keep_freed_memory()
+        for _, advice in self.definition.config.batching_advice():
+            self.engine.log.warning(advice)
+        self.engine.log.info(f"batches run {self.engine.device.description}")
+
+    def execute(self, handles: list[Any]) -> list[Any] | None:
+        """Never raises, because that would send a traceback to every client, or crash the server
+        if a response had gone out already."""
+        engine, seconds = self.engine, self.engine.stats.stage_seconds
+        started = time.perf_counter()
+        outlive = self._preemptive is not None
+        requests = self._wire.read(handles, engine.device, self._reads_parameters, outlive)
+        seconds["read"] += time.perf_counter() - started
+        if self._preemptive:
+            self._preemptive.submit(requests)
+            return None
+        unsent = run_inline(engine, requests)
+        self._wire.release_inputs(engine.device)
+        started = time.perf_counter()
+        responses = self._respond(requests, unsent)
+        seconds["respond"] += time.perf_counter() - started
+        return responses
+
+    def _respond(self, requests: list[Request], unsent: dict[Request, Outcome]) -> list[Any] | None:
+        # The server misreads a list that has None ahead of a response with GPU tensors.
+        gaps = self.engine.signature.options.keep_on_device and len(unsent) < len(requests)
+        if self.definition.config.decoupled or gaps:
+            for response in unsent.values():
+                self._wire.send(response)
+            return None
+        build = self._wire.response
+        return [build(unsent[request]) if request in unsent else None for request in requests]
+
+    def close(self) -> None:
+        if self._preemptive:
+            self._preemptive.close()
+        if self._metrics:
+            self._metrics.close()
+        collect_requests()

@@ -1,0 +1,65 @@
+"""Runs a loaded model under other declarations, by giving it a second instance for a while."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .._engine.stats import Stats
+from .._spec.declarations import Input
+from .._tensors.batch import Batch
+from ..hosts._triton.instance import Instance
+from ._local import LocalModel
+
+_UNCUT = {"plan": "single", "max_elements": str(2**62), "max_retries": "0", "scheduler": "inline"}
+
+
+def _holder(model: LocalModel) -> tuple[Any, str] | None:
+    """Where the instance is kept: in a `tb.Model`, or in a `tb.Batcher` that the model holds."""
+    for owner in (model.model, *vars(model.model).values()):
+        for name in ("_tritonbatch", "_instance"):
+            if isinstance(getattr(owner, "__dict__", {}).get(name), Instance):
+                return owner, name
+    return None
+
+
+def find_instance(model: LocalModel) -> Instance | None:
+    holder = _holder(model)
+    return getattr(*holder) if holder else None
+
+
+@contextlib.contextmanager
+def _replaced(model: LocalModel, settings: Mapping[str, str], **changes: Any) -> Iterator[Instance]:
+    holder = _holder(model)
+    assert holder
+    original: Instance = getattr(*holder)
+    config = original.definition.config
+    config = dataclasses.replace(
+        config, parameters={**config.parameters, **settings, "metrics": "false"}
+    )
+    variant = Instance(dataclasses.replace(original.definition, config=config, **changes), "")
+    setattr(*holder, variant)
+    try:
+        yield variant
+    finally:
+        setattr(*holder, original)
+
+
+@contextlib.contextmanager
+def in_one_call(
+    model: LocalModel, inputs: Mapping[str, Input], watch: Callable[[Batch], None], **settings: str
+) -> Iterator[Stats]:
+    """Pads all that it can into one call, with no retries and with some declarations and options
+    replaced. `watch` sees each batch before the model does."""
+    instance = find_instance(model)
+    assert instance
+    hooks = instance.definition.hooks
+
+    def predict(batch: Batch) -> Any:
+        watch(batch)
+        return hooks.predict(batch)
+
+    inputs = {**instance.engine.signature.inputs, **inputs}
+    watched = dataclasses.replace(hooks, predict=predict)
+    with _replaced(model, _UNCUT | settings, hooks=watched, inputs=inputs) as variant:
+        yield variant.engine.stats
