@@ -10,6 +10,7 @@ from ._spec.options import Options
 
 if TYPE_CHECKING:
     from . import decode
+    from ._networks.unpadded import unpadded
     from ._tensors.batch import Batch
     from ._tensors.standalone import collate, split
     from .hosts._triton.batcher import Batcher
@@ -33,6 +34,7 @@ __all__ = [
     "forward",
     "script",
     "split",
+    "unpadded",
 ]
 
 # Imported on first use, so that the client and the command line start without torch.
@@ -45,6 +47,7 @@ _LAZY = {
     "forward": ".hosts._triton.forward",
     "script": ".hosts._triton.model",
     "split": "._tensors.standalone",
+    "unpadded": "._networks.unpadded",
 }
 
 if not TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Wrappers for the user's network, which change how it runs and leave its answers alone."""
