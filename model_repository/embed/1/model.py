@@ -10,7 +10,7 @@ class TritonPythonModel(tb.Model):
     inputs = {"input_ids": tb.Input(pad=0, mask="attention_mask", bounds=(0, 30521))}
 
     def load(self):
-        self.net = AutoModel.from_pretrained(NAME).to(self.device).eval()
+        self.net = tb.unpadded(AutoModel.from_pretrained(NAME).to(self.device).eval())
 
     def check(self, request):
         length = request["input_ids"].shape[1]
@@ -19,5 +19,5 @@ class TritonPythonModel(tb.Model):
 
     def predict(self, batch):
         hidden = self.net(**batch).last_hidden_state
-        total = (hidden * batch["attention_mask"][..., None]).sum(1)
-        return {"embedding": torch.nn.functional.normalize(total)}
+        total = batch["attention_mask"][:, None].float() @ hidden  # sums the real tokens
+        return {"embedding": torch.nn.functional.normalize(total[:, 0])}

@@ -10,7 +10,8 @@ class TritonPythonModel(tb.Model):
     outputs = {"tokens": tb.Output(like="text"), "labels": tb.Output(like="text")}
 
     def load(self):
-        self.net = AutoModelForTokenClassification.from_pretrained(NAME).to(self.device).eval()
+        net = AutoModelForTokenClassification.from_pretrained(NAME)
+        self.net = tb.unpadded(net.to(self.device).eval())
         tokenizer = AutoTokenizer.from_pretrained(NAME)
         self.inputs = {"text": tb.Input(decode=tb.decode.tokens(tokenizer), mask="mask")}
         self.words = np.array(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
