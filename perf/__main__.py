@@ -1,4 +1,8 @@
-"""Runs the benchmarks: `python -m perf [SECTION ...]`. The results go to build/perf/."""
+"""Runs the benchmarks: `python -m perf [--quick] [SECTION ...]`.
+
+Each section keeps its latest figures in build/perf/, and the table there joins them all.
+`--quick` only tries the sections out, at small sizes, and writes to build/perf/quick/.
+"""
 
 import dataclasses
 import importlib
@@ -6,13 +10,27 @@ import json
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 from tritonbatch._cli.tools.report import table
 
-from .rounds import HEADING, Figure, progress
+from .rounds import HEADING, Figure, progress, sized
 
-SECTIONS = ("kernel", "decoding", "minilm", "tiny", "raw", "priority", "soak", "hosts")
+SECTIONS = (
+    "kernel",
+    "decoding",
+    "minilm",
+    "overhead",
+    "networks",
+    "peak_memory",
+    "infinity",
+    "tiny",
+    "raw",
+    "priority",
+    "soak",
+    "hosts",
+)
 
 
 def plot(figures: list[Figure], path: Path) -> None:
@@ -23,36 +41,57 @@ def plot(figures: list[Figure], path: Path) -> None:
     axes = canvas.subplots()
     for row, each in enumerate(shown):
         colour = "tab:red" if each.met is False else "tab:blue"
-        axes.plot([min(each.values), max(each.values)], [row, row], color=colour)
+        axes.plot(each.interval or [min(each.values), max(each.values)], [row, row], color=colour)
         axes.plot(each.median, row, "o", color=colour)
         if each.target:
             axes.plot(each.target, row, "|", color="black", markersize=12)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_yticks(range(len(shown)), [each.work for each in shown], fontsize=8)
-    axes.set(xscale="log", xlabel="ratio to the peer: median and range; the bar is the target")
+    axes.set(xscale="log", xlabel="ratio to the peer: median and interval; the bar is the target")
     canvas.savefig(path, dpi=110)
 
 
-def main() -> int:
-    sections = sys.argv[1:] or SECTIONS
-    if not set(sections) <= set(SECTIONS):
-        sys.exit(f"the sections are: {' '.join(SECTIONS)}")
-    figures: list[Figure] = []
-    for section in sections:
-        progress(f"== {section}")
-        for figure in importlib.import_module(f"perf.{section}").run():
-            progress("   " + "  ".join(filter(None, figure.cells())))
-            figures.append(figure)
+def measure(section: str, output: Path) -> None:
+    progress(f"== {section}")
+    started = time.monotonic()
+    figures = []
+    for figure in importlib.import_module(f"perf.{section}").run():
+        progress("   " + "  ".join(filter(None, figure.cells())))
+        figures.append(dataclasses.asdict(figure))
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = f"{named[1] if named else 'unknown processor'}, {len(os.sched_getaffinity(0))} cores"
-    text = f"{machine}\n\n{table([HEADING, *(figure.cells() for figure in figures)])}\n"
-    output = Path("build/perf")
-    output.mkdir(parents=True, exist_ok=True)
+    record = {"machine": machine, "date": time.strftime("%Y-%m-%d %H:%M"), "figures": figures}
+    (output / f"{section}.json").write_text(json.dumps(record))
+    progress(f"   ({time.monotonic() - started:.0f} s)")
+
+
+def report(output: Path) -> str:
+    """Writes the table and the plot of every section that has been run, and returns the table."""
+    lines, figures = [], []
+    for section in SECTIONS:
+        if (path := output / f"{section}.json").exists():
+            record = json.loads(path.read_text())
+            lines.append(f"- {section}: {record['machine']}, {record['date']}")
+            figures += [Figure(**each) for each in record["figures"]]
+    text = "\n".join([*lines, "", table([HEADING, *(each.cells() for each in figures)]), ""])
     (output / "results.md").write_text(text)
-    (output / "results.json").write_text(json.dumps([dataclasses.asdict(f) for f in figures]))
     plot(figures, output / "results.png")
-    print(f"{text}\nThe table and a plot are in {output}/")
+    return text
+
+
+def main() -> int:
+    if "--quick" in sys.argv:
+        os.environ["PERF_QUICK"] = "1"
+    sections = [word for word in sys.argv[1:] if word != "--quick"] or SECTIONS
+    if not set(sections) <= set(SECTIONS):
+        sys.exit(f"the sections are: {' '.join(SECTIONS)}")
+    output = Path(sized("build/perf", "build/perf/quick"))
+    output.mkdir(parents=True, exist_ok=True)
+    for section in sections:
+        measure(section, output)
+    print(f"{report(output)}\nThe table and a plot are in {output}/")
     return 0
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -3,11 +3,13 @@
 import base64
 import io
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
 
 import tritonbatch as tb
+from tritonbatch.decode._image import usable_cores
 
 from .rounds import Figure, rates, ratio
 
@@ -27,35 +29,42 @@ def photos(count: int) -> list[bytes]:
     return files
 
 
-def pillow_loop(files: list[bytes], resample: str, draft: bool = False) -> np.ndarray:
-    arrays = []
-    for file in files:
-        image = Image.open(io.BytesIO(file))
-        if draft:
-            image.draft("RGB", (224, 224))
-        resized = image.convert("RGB").resize((224, 224), Image.Resampling[resample.upper()])
-        arrays.append(np.asarray(resized).transpose(2, 0, 1))
-    return np.stack(arrays)
+def pillow(file: bytes, resample: str, draft: bool) -> np.ndarray:
+    image = Image.open(io.BytesIO(file))
+    if draft:
+        image.draft("RGB", (224, 224))
+    resized = image.convert("RGB").resize((224, 224), Image.Resampling[resample.upper()])
+    return np.asarray(resized).transpose(2, 0, 1)
 
 
 def jpegs(files: list[bytes], resample: str) -> Iterator[Figure]:
     decoder = tb.decode.image((224, 224), resample=resample)
+    threads = usable_cores()  # The decoder's own pool has this many.
 
     def ours() -> np.ndarray:
         return np.stack([each.value for each in decoder(files)])
 
-    assert np.abs(ours().astype(int) - pillow_loop(files, resample)).mean() < 2
-    found = rates(
-        {
-            "ours": ours,
-            "plain": lambda: pillow_loop(files, resample),
-            "tuned": lambda: pillow_loop(files, resample, draft=True),
-        },
-        seconds=0.3,
-    )
-    work = f"decode 16 JPEGs, {resample}, against"
-    yield ratio(f"{work} a plain Pillow loop", found["ours"], found["plain"], 5)
-    yield ratio(f"{work} Pillow in draft mode", found["ours"], found["tuned"])
+    def peer(draft: bool) -> np.ndarray:
+        return np.stack(list(pool.map(lambda file: pillow(file, resample, draft), files)))
+
+    with ThreadPoolExecutor(threads) as pool:
+        assert np.abs(ours().astype(int) - peer(draft=False)).mean() < 2
+        found = rates(
+            {
+                "ours": ours,
+                "plain": lambda: peer(draft=False),
+                "tuned": lambda: peer(draft=True),
+                # Given one file, the decoder works in the caller's thread.
+                "ours alone": lambda: np.stack([decoder([file])[0].value for file in files]),
+                "tuned alone": lambda: np.stack([pillow(file, resample, True) for file in files]),
+            },
+            rounds=12,
+        )
+    work = f"decode 16 JPEGs, {resample}, {threads} threads each, against"
+    yield ratio(f"{work} plain Pillow", found["ours"], found["plain"])
+    yield ratio(f"{work} Pillow in draft mode", found["ours"], found["tuned"], 1.3)
+    work = f"decode 16 JPEGs, {resample}, one thread each, against Pillow in draft mode"
+    yield ratio(work, found["ours alone"], found["tuned alone"], 1.3)
 
 
 def run() -> Iterator[Figure]:

@@ -1,55 +1,66 @@
-"""MiniLM on token ids, through perf_analyzer, against the loop and against pad-to-longest."""
+"""MiniLM on token ids of mixed lengths, through Triton, against hand-written models."""
 
 import statistics
+import time
 from collections.abc import Iterator
 
-from tritonbatch._cli.tools.perf_analyzer import Load
-from tritonbatch.testing._samples import draw_lengths
+import torch
 
-from .rounds import Figure, mixed_lengths, ratio
-from .serving import add_model, input_file, race, require_same_answers, serve, token_rows, workspace
+from .lengths import race_mixed
+from .peers import tokens
+from .rounds import Figure, interleave, mixed_lengths, ratio, sized
+from .serving import add_model, add_unwrapped, require_same_answers, serve, token_rows, workspace
 
-ROUNDS, REQUESTS = 7, 320
+# Triton starts on the first request at once, and the others then make three full lists.
+REQUESTS = 97
+CHUNK_SIZES = (2, 3, 4, 6, 8)  # A size of 1 is the loop, which is in the race too.
+
+
+@torch.inference_mode()
+def best_chunk_size() -> int:
+    """The size at which the sorting peer is fastest here, on lists as long as Triton's."""
+    embed = tokens.load("minilm")
+    lists = [
+        [torch.from_numpy(row["input_ids"][0]) for row in token_rows(mixed_lengths(32, seed))]
+        for seed in range(sized(4, 1))
+    ]
+
+    def seconds(rows: list[torch.Tensor], size: int) -> float:
+        started = time.thread_time()
+        tokens.embed_chunks(embed, rows, size)
+        return time.thread_time() - started
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    seconds(lists[0], max(CHUNK_SIZES))
+    turns = {str(size): iter(lists) for size in CHUNK_SIZES}
+    trials = {size: lambda size=size: seconds(next(turns[size]), int(size)) for size in turns}
+    found = interleave(trials, len(lists))
+    torch.set_num_threads(threads)
+    return int(min(found, key=lambda size: statistics.mean(found[size])))
 
 
 def run() -> Iterator[Figure]:
+    size = best_chunk_size()
     with workspace() as home:
         add_model(home, "ours", "embed")
-        add_model(home, "packed", "embed_packed")
-        for style in ("loop", "pad"):
-            add_model(home, style, "embed", "tokens.py", net="minilm", style=style)
+        add_unwrapped(home, "padded", "embed")
+        for style in ("loop", "pad", "chunks"):
+            add_model(home, style, "embed", "tokens.py", net="minilm", style=style, chunk_size=size)
         with serve(home) as server:
             url = server.url("grpc")
-            places = [(url, name) for name in ("loop", "ours", "pad", "packed")]
-            require_same_answers(places, token_rows(mixed_lengths(16)), "embedding")
-            # Each round draws new lengths, and the first draw is for the warm-up.
-            draws = [mixed_lengths(REQUESTS, seed) for seed in range(ROUNDS + 1)]
-            mixed = [input_file(home, url, "ours", token_rows(each)) for each in draws]
-            means = [statistics.mean(each) for each in draws[1:]]
-            width = round(statistics.mean(means))
-            level, equal, short = (
-                input_file(home, url, "ours", token_rows(each))
-                for each in ([width] * 64, [64] * 64, draw_lengths("uniform:4,16", 256))
-            )
+            places = [(url, name) for name in ("loop", "ours", "padded", "pad", "chunks")]
+            require_same_answers(places, token_rows(mixed_lengths(8)), "embedding")
 
-            loads = {name: Load(url, name, mixed[0], 64, requests=REQUESTS) for _, name in places}
-            loads["limit"] = Load(url, "pad", level, 64, requests=REQUESTS)
-            found = race(loads, ROUNDS, files=mixed)
-            yield ratio(
-                "MiniLM, mixed lengths, against the loop", found["ours"], found["loop"], 1.3
-            )
-            yield ratio("the same, against pad-to-longest", found["ours"], found["pad"], 4)
-            packed = [rate * mean for rate, mean in zip(found["packed"], means, strict=True)]
-            limit = [rate * width for rate in found["limit"]]
-            yield ratio("packed, against the no-padding limit", packed, limit, 0.85, "tokens/s")
+            found = race_mixed(url, ("ours", "limit", "chunks"), 12, REQUESTS)
+            work = "MiniLM, mixed lengths, unpadded, against"
+            yield ratio(f"{work} the no-padding limit", found["ours"], found["limit"], 0.92)
+            yield ratio(f"{work} sorted chunks of {size}", found["ours"], found["chunks"], 1.4)
 
-            for work, path, callers, count in (
-                ("equal lengths", equal, 64, 65),
-                ("short queries", short, 64, 321),
-                ("one request at a time", mixed[0], 1, 40),
-            ):
-                names = ("ours", "loop", "pad")
-                found = race({n: Load(url, n, path, callers, requests=count) for n in names}, 24)
-                better = max(names[1:], key=lambda name: statistics.median(found[name]))
-                work = f"MiniLM, {work}, against the better peer ({better})"
-                yield ratio(work, found["ours"], found[better], 0.97)
+            # These peers are slow, and so far behind that fewer rounds are enough.
+            found = race_mixed(url, ("ours", "padded", "loop", "pad"), 6, REQUESTS)
+            yield ratio(f"{work} the loop", found["ours"], found["loop"])
+            yield ratio(f"{work} pad-to-longest", found["ours"], found["pad"])
+            work = "MiniLM, mixed lengths, padded, against"
+            yield ratio(f"{work} the loop", found["padded"], found["loop"], 1.3)
+            yield ratio(f"{work} pad-to-longest", found["padded"], found["pad"], 4)

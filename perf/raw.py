@@ -1,16 +1,16 @@
-"""Raw text and JPEGs through perf_analyzer, against a model.py that decodes request by request."""
+"""Raw text and JPEGs through Triton, against a model.py that runs request by request."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from tritonbatch._cli.tools.perf_analyzer import Load
 from tritonbatch.client import Client
 from tritonbatch.testing._samples import generate
 
+from .callers import race_samples
 from .decoding import photos
 from .rounds import Figure, mixed_lengths, ratio
-from .serving import add_model, input_file, race, require_same_answers, serve, workspace
+from .serving import add_model, require_same_answers, serve, workspace
 
 
 def run() -> Iterator[Figure]:
@@ -21,19 +21,12 @@ def run() -> Iterator[Figure]:
         with serve(home) as server:
             url = server.url("grpc")
             with Client(url, "text") as client:
-                texts = generate(client._config, mixed_lengths(256))
+                texts = generate(client._config, mixed_lengths(96))
             require_same_answers([(url, "text_loop"), (url, "text")], texts[:16], "embedding")
             images = [{"image": np.array([[file]], object)} for file in photos(16)]
             for kind, samples, callers, work in (
                 ("text", texts, 64, "text to embedding (MiniLM)"),
                 ("image", images, 16, "JPEG to class (ResNet-50)"),
             ):
-                path = input_file(home, url, kind, samples)
-                found = race(
-                    {
-                        n: Load(url, n, path, callers, requests=4 * callers)
-                        for n in (kind, f"{kind}_loop")
-                    },
-                    5,
-                )
+                found = race_samples(url, (kind, f"{kind}_loop"), samples, callers, 6)
                 yield ratio(f"{work}, against the loop", found[kind], found[f"{kind}_loop"])

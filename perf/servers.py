@@ -1,4 +1,4 @@
-"""Starts PyTriton and TorchServe on loopback, for benchmarks and for tests."""
+"""Starts PyTriton, TorchServe and infinity on loopback, for benchmarks and for tests."""
 
 import contextlib
 import json
@@ -71,6 +71,20 @@ def pytriton(script: Path, home: Path, models: Sequence[str]) -> Iterator[dict[s
     probes = {f"http://{LOOPBACK}:{http}/v2/models/{name}/ready": b"" for name in models}
     with _running([sys.executable, str(script), str(http), str(grpc), TOKEN], home, probes, 40):
         yield {"http": f"http://{LOOPBACK}:{http}", "grpc": f"grpc://{LOOPBACK}:{grpc}"}
+
+
+@contextlib.contextmanager
+def infinity(program: Path, home: Path, model: str, batch_sizes: Sequence[int]) -> Iterator[str]:
+    """Serves the model once for each batch size, which is also its name. Yields the URL."""
+    (port,) = free_ports(1)
+    command = ["env", "DO_NOT_TRACK=1", "INFINITY_ANONYMOUS_USAGE_STATS=0", f"INFINITY_HOME={home}"]
+    command += [str(program), "v2", f"--host={LOOPBACK}", f"--port={port}", "--log-level=warning"]
+    command += ["--engine=torch", "--device=cpu", "--dtype=float32"]
+    command += ["--no-model-warmup", "--no-trust-remote-code"]
+    for size in batch_sizes:
+        command += [f"--model-id={model}", f"--served-model-name={size}", f"--batch-size={size}"]
+    with _running(command, home, {f"http://{LOOPBACK}:{port}/health": b""}, 3):
+        yield f"http://{LOOPBACK}:{port}/embeddings"
 
 
 @contextlib.contextmanager

@@ -1,13 +1,11 @@
 """What the end-to-end benchmarks share: a repository of contenders, input files and rounds."""
 
 import contextlib
-import dataclasses
-import itertools
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -24,12 +22,20 @@ from .rounds import interleave, progress
 EXAMPLES = Path(__file__).parents[1] / "model_repository"
 PEERS = Path(__file__).parent / "peers"
 
+# Every contender inherits these. One thread for a model leaves a core to the server and the load.
+# The malloc settings are those that tritonbatch otherwise makes for its own models alone.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
 
 @contextlib.contextmanager
 def workspace() -> Iterator[Path]:
-    """A scratch folder. Models get one thread, which leaves a core to the server and the load."""
-    one = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, one):
+    """A scratch folder, and the same environment for every process that is started meanwhile."""
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, ENVIRONMENT):
         yield Path(scratch)
 
 
@@ -55,6 +61,20 @@ def add_model(
     for key, value in parameters.items():
         text += f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
     (folder / "config.pbtxt").write_text(text)
+
+
+def edit_model(home: Path, name: str, file: str, old: str, new: str) -> None:
+    path = home / "models" / name / file
+    text = path.read_text()
+    if old not in text:
+        raise ValueError(f"{path} does not contain {old!r}")
+    path.write_text(text.replace(old, new))
+
+
+def add_unwrapped(home: Path, name: str, example: str) -> None:
+    """Copies an example, and takes `tb.unpadded` out of it."""
+    add_model(home, name, example)
+    edit_model(home, name, "1/model.py", "tb.unpadded(", "(")
 
 
 def serve(home: Path) -> Server:
@@ -86,27 +106,15 @@ def require_same_answers(
         np.testing.assert_allclose(answers[-1], answers[0], atol=1e-4, err_msg=model)
 
 
-def race(
-    loads: Mapping[str, Load], rounds: int, seconds: float = 10, files: Sequence[Path] = ()
-) -> dict[str, list[float]]:
-    """Requests per second in each round, after one round of warm-up.
-
-    With `files`, each round sends the next of them, where a load has not chosen its own.
-    """
+def race(loads: Mapping[str, Load], rounds: int, seconds: float = 10) -> dict[str, list[float]]:
+    """Requests per second by perf_analyzer in each round, after one round of warm-up."""
     progress(f"   ({', '.join(loads)})")
-
-    def contender(load: Load) -> Callable[[], float]:
-        own = not files or load.input_file not in files
-        turns = itertools.cycle([load.input_file] if own else files)
-
-        def throughput() -> float:
-            this = dataclasses.replace(load, input_file=next(turns))
-            return perf_analyzer.measure([this], seconds)[0].throughput
-
-        throughput()
-        return throughput
-
-    return interleave({name: contender(load) for name, load in loads.items()}, rounds)
+    contenders = {
+        name: lambda load=load: perf_analyzer.measure([load], seconds)[0].throughput
+        for name, load in loads.items()
+    }
+    interleave(contenders, 1)
+    return interleave(contenders, rounds)
 
 
 def memory(server: Server) -> tuple[int, int]:

@@ -1,6 +1,8 @@
-"""JPEG to class, one request at a time."""
+"""JPEG to class, one request at a time. Files are decoded ahead, on a thread for each core."""
 
 import io
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -11,23 +13,28 @@ from transformers import AutoModelForImageClassification
 MEAN, SPREAD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
 
+def decode(files):
+    arrays = []
+    for file in files:
+        image = Image.open(io.BytesIO(file))
+        image.draft("RGB", (224, 224))
+        arrays.append(image.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
+    return np.stack(arrays)
+
+
 class TritonPythonModel:
     def initialize(self, args):
         net = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
         self.net = net.to(memory_format=torch.channels_last).eval()
+        self.pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
     @torch.inference_mode()
     def execute(self, requests):
-        return [self.answer(request) for request in requests]
+        files = [request.inputs()[0].as_numpy().flatten() for request in requests]
+        return [self.answer(images) for images in self.pool.map(decode, files)]
 
-    def answer(self, request):
-        images = [
-            Image.open(io.BytesIO(file))
-            .convert("RGB")
-            .resize((224, 224), Image.Resampling.BILINEAR)
-            for file in request.inputs()[0].as_numpy().flat
-        ]
-        pixels = (torch.from_numpy(np.stack(images)) / 255 - MEAN) / SPREAD
+    def answer(self, images):
+        pixels = (torch.from_numpy(images) / 255 - MEAN) / SPREAD
         probability, best = self.net(pixels.permute(0, 3, 1, 2)).logits.softmax(-1).max(-1)
         labels = np.array([[self.net.config.id2label[index]] for index in best.tolist()], object)
         return pb_utils.InferenceResponse(

@@ -47,4 +47,12 @@ with Triton(config=config, security_config=TritonSecurityConfig(access_token=tok
     triton.bind("ours", **ours)
     triton.bind("loop", per_request, ids, wide, config=ModelConfig(max_batch_size=32))
     triton.bind("stacked", stacked, ids, narrow, config=ModelConfig(max_batch_size=128))
+    ours_tiny = batched(
+        lambda rows: {"embedding": tiny(rows["input_ids"], rows["mask"])},
+        ids,
+        narrow,
+        ModelConfig(max_batch_size=128),
+        inputs={"input_ids": tb.Input(mask="mask", bounds=(0, 30521))},
+    )
+    triton.bind("ours_tiny", **ours_tiny)
     triton.serve()
