@@ -9,15 +9,22 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 
+function(enable_sanitizers target)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(${target} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  target_link_options(${target} PRIVATE ${sanitizers})
+endfunction()
+
 pybind11_add_module(_kernel NO_EXTRAS csrc/module.cpp)
 # The device kernel reads bytes as wider words, on the host too when it is simulated.
 target_compile_options(_kernel PRIVATE -Wall -Wextra -fno-strict-aliasing)
 if(TRITONBATCH_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_kernel PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
-  target_link_options(_kernel PRIVATE ${sanitizers})
+  enable_testing()
+  enable_sanitizers(_kernel)
 endif()
 install(TARGETS _kernel DESTINATION tritonbatch)
+
+add_subdirectory(csrc/strategy)
 
 # configs/ is the only copy of the templates; `tritonbatch new` reads them from the package.
 install(DIRECTORY configs/ DESTINATION tritonbatch/_templates PATTERN __pycache__ EXCLUDE)

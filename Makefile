@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EDITABLE := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build
 SOURCES := $(filter-out csrc/third_party/%,$(shell find csrc -type f))
+CXX_SOURCES := $(filter %.cpp %.hpp %.cu,$(SOURCES))
 
-.PHONY: install demo test lint format sanitize test-hosts test-gpu perf perf-gpu
+.PHONY: install demo test lint format sanitize test-hosts test-releases test-gpu perf perf-gpu
 
 install: $(VENV)/installed
 
@@ -26,19 +27,21 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(SOURCES)
+	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-# The kernel tests, against a build with ASan and UBSan. Python itself leaks by design.
+# The batch strategy in a fake server, and the kernel tests, against a build with ASan and UBSan.
+# Python itself leaks by design.
 sanitize: install
 	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/sanitize --log-level=WARNING \
 		-DTRITONBATCH_SANITIZE=ON -DTRITONBATCH_CUDA=OFF -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
-	PATH="$(abspath $(BIN)):$$PATH" cmake --build build/sanitize
+	PATH="$(abspath $(BIN)):$$PATH" cmake --build build/sanitize --parallel 2
+	cd build/sanitize && PATH="$(abspath $(BIN)):$$PATH" ctest --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernel=build/sanitize tests/kernel
 
@@ -48,6 +51,24 @@ test-hosts: $(VENV)/hosts
 
 $(VENV)/hosts: $(VENV)/installed
 	$(BIN)/pip install -q torchserve==0.12.0 pyyaml
+	touch $@
+
+# Older Tritons, each from the nvidia-pytriton wheel that holds it. To choose:
+#   make test-releases RELEASES=23.10 RELEASE_TESTS=tests/server
+RELEASES ?= 23.10 23.12 24.05 24.06 24.08
+RELEASE_TESTS ?= tests/server/test_strategy.py
+WHEEL_23.10 := 0.4.1
+WHEEL_23.12 := 0.5.0
+WHEEL_24.05 := 0.5.8
+WHEEL_24.06 := 0.5.9
+WHEEL_24.08 := 0.5.11
+
+test-releases: install $(RELEASES:%=build/releases/%/installed)
+	$(BIN)/pytest $(RELEASES:%=--triton=build/releases/%) $(RELEASE_TESTS)
+
+build/releases/%/installed: | $(VENV)/installed
+	$(if $(WHEEL_$*),,$(error No wheel is known for Triton $*))
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) nvidia-pytriton==$(WHEEL_$*)
 	touch $@
 
 perf: $(VENV)/hosts

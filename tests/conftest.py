@@ -3,6 +3,8 @@
 import importlib.util
 import itertools
 import logging
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +14,14 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--kernel", help="a folder with another build of the kernel, to test instead")
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption(
+        "--triton",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="a folder with another nvidia-pytriton wheel, to test instead; may be repeated",
+    )
 
 
 def pytest_configure(config):
@@ -25,13 +35,39 @@ def pytest_configure(config):
         spec.loader.exec_module(tritonbatch._kernel)
 
 
+def pytest_generate_tests(metafunc):
+    if folders := metafunc.config.getoption("--triton"):
+        names = [folder.name for folder in folders]
+        metafunc.parametrize("release", folders, ids=names, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def release(request):
+    """Makes every server come from one `--triton` folder. Gives its name, or None for the default.
+
+    A fixture that keeps a server for more than one test must ask for this one.
+    """
+    if not hasattr(request, "param"):
+        yield None
+        return
+    folder = request.param.resolve()
+    assert (folder / "pytriton").is_dir(), f"{folder} holds no nvidia-pytriton wheel"
+    assert not shutil.which("tritonserver"), "the tritonserver on PATH would be used instead"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield folder.name
+
+
 @pytest.fixture(scope="session")
-def triton(tmp_path_factory):
+def triton(tmp_path_factory, release):
+    """A server that supplies no batch strategy, so a model has it only if its folder does."""
     from harness import SERVER_FLAGS, Triton
 
     from tritonbatch._cli.tools.server import Server
 
     with Server(tmp_path_factory.mktemp("repository"), flags=SERVER_FLAGS) as server:
+        assert not release or f"/{release}/pytriton/" in " ".join(server.process.args)
         yield Triton(server)
         assert server.process.poll() is None, "the server crashed"
 
@@ -62,7 +98,7 @@ def local(tmp_path, caplog):
 
 
 @pytest.fixture(scope="session")
-def _recent():
+def _recent(release):
     """The models of the last test, which the same test over the other protocol may use again."""
     return {}
 

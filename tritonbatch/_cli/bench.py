@@ -134,7 +134,7 @@ def _serving(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, 
     for name, folder in {each.name: each for each in (*neighbours, *folders)}.items():
         (repository / name).symlink_to(folder)
     print("Starting Triton ...", file=sys.stderr, flush=True)
-    with Server(repository) as server:
+    with Server(repository, supply_strategy=True) as server:
         try:
             yield server.url("grpc"), names
         except ToolError as error:

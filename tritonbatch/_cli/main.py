@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from .._errors import ToolError
-from . import bench, check, new, serve
+from . import bench, check, new, plugin, serve
 
-_COMMANDS = {"new": new, "check": check, "serve": serve, "bench": bench}
+_COMMANDS = {"new": new, "check": check, "plugin": plugin, "serve": serve, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Write a config and a model.py that serve as they are.
 
 Nothing is overwritten. A template of several models puts the others beside MODEL_DIR.
+A model with priority levels also gets the batch strategy; see `plugin`.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import sys
 from pathlib import Path
 
 from .._errors import ToolError
+from .._strategy import FILE_NAME
+from .tools import strategy
 
 
 def _templates() -> dict[str, Path]:
@@ -54,6 +57,17 @@ def _files(template: Path, directory: Path) -> dict[Path, str]:
     return files
 
 
+def _add_strategy(directory: Path) -> None:
+    """Gives the strategy to a model that has levels, unless Triton would find one already."""
+    from ..testing._pbtxt import read_config
+
+    config = read_config(directory).config
+    has_levels = config.get("dynamic_batching", {}).get("priority_levels")
+    if has_levels and not strategy.present(directory, config, strategy.DEFAULT_BACKENDS):
+        strategy.write_copy(directory / FILE_NAME)
+        print(f"wrote {directory / FILE_NAME}")
+
+
 def run(options: argparse.Namespace) -> int:
     directory = options.directory
     if directory.name in ("", ".."):
@@ -71,6 +85,9 @@ def run(options: argparse.Namespace) -> int:
         with path.open("x") as file:
             file.write(text)
         print(f"wrote {path}")
+    for path in files:
+        if path.name == "config.pbtxt":
+            _add_strategy(path.parent)
     print("\nEdit them, and then:")
     print(f"  tritonbatch check {shlex.quote(str(directory))}")
     print(f"  tritonbatch serve {shlex.quote(str(directory.parent))}")

@@ -2,6 +2,7 @@
 
 Runs tritonserver from PATH, or else the one in NVIDIA's nvidia-pytriton wheel, until Ctrl-C.
 It listens on 127.0.0.1. Any other flag goes to the server, as in --http-address=0.0.0.0.
+Models that use tritonbatch get the batch strategy, and nothing is written into the repository.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
 
     ports = (options.http_port, options.grpc_port, options.metrics_port)
     print(f"Loading the models in {options.repository} ...", file=sys.stderr, flush=True)
-    with Server(options.repository, ports, options.flags, echo) as server:
+    with Server(options.repository, ports, options.flags, echo, supply_strategy=True) as server:
         ready = True
         with contextlib.suppress(KeyboardInterrupt):
             urls = f"{server.url('http')}, {server.url('grpc')}, {server.url('metrics')}/metrics"

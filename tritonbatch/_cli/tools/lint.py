@@ -5,10 +5,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from ... import _strategy
 from ..._errors import ConfigError, ToolError
 from ..._spec.config import ModelConfig
 from ..._spec.options import OPTION_NAMES, Options, with_parameters
 from ...testing._pbtxt import ConfigFile, Finding, read_config, served_versions, stored_versions
+from .strategy import DEFAULT_BACKENDS
+
+_KEYS = (*OPTION_NAMES, _strategy.BUDGET_KEY)
 
 
 def lint(file: ConfigFile) -> list[Finding]:
@@ -16,7 +20,7 @@ def lint(file: ConfigFile) -> list[Finding]:
     if not any(finding.is_error for finding in findings if finding not in file.findings):
         config = ModelConfig.read(file.config)
         findings += [*_batching(file, config), *_priority(file, config), *_parameters(file, config)]
-        findings += _ensemble(file)
+        findings += [*_batch_strategy(file, config), *_ensemble(file)]
     return sorted(findings, key=lambda finding: finding.line)
 
 
@@ -137,11 +141,31 @@ def _parameters(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
             with_parameters(Options(), {key: value})
         except ConfigError as error:
             yield Finding(line, str(error))
-        close = difflib.get_close_matches(key.lower(), OPTION_NAMES, 1, 0.85)
-        if close and key not in OPTION_NAMES:
+        close = difflib.get_close_matches(key.lower(), _KEYS, 1, 0.85)
+        if close and key not in _KEYS:
             yield Finding(
                 line, f'"{key}" is no option. If you meant one, write: key: "{close[0]}"', False
             )
+
+
+def _batch_strategy(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
+    has_budget = _strategy.BUDGET_KEY in config.parameters
+    line = file.line_of(_strategy.BUDGET_KEY if has_budget else "priority_levels")
+    try:
+        _strategy.max_list_elements(config.parameters)
+    except ConfigError as error:
+        yield Finding(line, str(error))
+    if advice := _strategy.budget_advice(file.config):
+        yield Finding(line, advice, False)
+    if not (has_budget or is_python(file)):  # other backends have no use for a request's level
+        return
+    folder, backend = file.path.parent, DEFAULT_BACKENDS / (file.config.get("backend") or "python")
+    for advice in dict.fromkeys(
+        _strategy.absence_advice(folder / str(version), file.config, backend)
+        for version in served_versions(folder, file.config)
+    ):
+        if advice:
+            yield Finding(line, advice, False)
 
 
 def _ensemble(file: ConfigFile) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import re
 import shlex
@@ -18,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ..._errors import ToolError
+from .strategy import DEFAULT_BACKENDS, backends_with_strategy
 
 LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = 20
@@ -89,6 +91,20 @@ def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
     return command, environment
 
 
+def _last_value(flags: Sequence[str], name: str) -> str | None:
+    """Of a flag that is given several times, Triton uses the last."""
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    values = [value for word, value in itertools.pairwise(words) if word == name]
+    return values[-1] if values else None
+
+
+def _strategy_flags(command: Sequence[str], scratch: Path) -> list[str]:
+    """The flags that, added to a server's command, give its Python backend the batch strategy."""
+    backends = Path(_last_value(command, "--backend-directory") or DEFAULT_BACKENDS)
+    linked = backends_with_strategy(backends, scratch)
+    return [f"--backend-directory={linked}"] if linked else []
+
+
 class Server:
     """A Triton process for the length of a `with` block, which is entered once it is ready.
 
@@ -97,6 +113,8 @@ class Server:
         ports: For HTTP, gRPC and metrics. The default is any free ones.
         flags: More flags for the server. They win over the defaults.
         echo: Receives each line of the server's log.
+        supply_strategy: Give the batch strategy to each model that imports tritonbatch and has no
+            strategy of its own. Otherwise a model has it only if its folder or config says so.
     """
 
     def __init__(
@@ -105,11 +123,13 @@ class Server:
         ports: Sequence[int] | None = None,
         flags: Sequence[str] = (),
         echo: Callable[[str], object] | None = None,
+        supply_strategy: bool = False,
     ) -> None:
         self.repository = repository.resolve()
         self.ports = dict(zip(_SERVICES, ports or free_ports(3), strict=True))
         self._flags = list(flags)
         self._echo = echo
+        self._supply_strategy = supply_strategy
         self._lines: list[str] = []
         self._ready = False
         self._stuck = False
@@ -122,8 +142,7 @@ class Server:
         return "".join(self._lines)
 
     def _flag(self, name: str) -> str | None:
-        words = [word for flag in self._flags for word in flag.split("=", 1)]
-        return words[words.index(name) + 1] if name in words[:-1] else None
+        return _last_value(self._flags, name)
 
     def _listeners(self) -> Iterator[tuple[str, str]]:
         for service in _SERVICES:
@@ -143,6 +162,8 @@ class Server:
                 *(f"--{name}-port={self.ports[name]}" for name, _ in self._listeners()),
                 *self._flags,
             ]
+            if self._supply_strategy:
+                command += _strategy_flags(command, scratch)
             # In a session of its own, Ctrl-C reaches it once, and one signal reaches all its parts.
             self.process = subprocess.Popen(
                 [*_dies_with_parent(), *command],
