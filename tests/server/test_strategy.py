@@ -65,6 +65,12 @@ def tensor(name, array):
     return grpc.InferInput(name, array.shape, kind).set_data_from_numpy(array)
 
 
+def fetch(url, body=None, headers=None):
+    """Closes its connection, because Triton does not stop while one is open."""
+    headers = {"Connection": "close", **(headers or {})}
+    return urllib3.request("POST" if body else "GET", url, json=body, headers=headers)
+
+
 class Seen(NamedTuple):
     id: str
     text: str  # the parameters, as JSON
@@ -109,7 +115,7 @@ class Model:
         x = {"name": "x", "shape": [1, 1], "datatype": "FP32", "data": [1]}
         url = f"{self.triton.server.url('http')}/v2/models/{self.name}/infer"
         body = {"inputs": [x], "parameters": parameters}
-        return urllib3.request("POST", url, json=body, headers=headers)
+        return fetch(url, body, headers)
 
     def lists(self):
         """The lists that `execute` has been given since the last look."""
@@ -129,7 +135,7 @@ class Model:
         return self.last().parameters
 
     def waiting(self):
-        text = urllib3.request("GET", f"{self.triton.server.url('metrics')}/metrics").data.decode()
+        text = fetch(f"{self.triton.server.url('metrics')}/metrics").data.decode()
         return int(re.search(rf'pending_request_count{{model="{self.name}".*}} (\d+)', text)[1])
 
     @contextlib.contextmanager
@@ -334,11 +340,20 @@ def test_a_model_on_a_server_that_supplies_none_expects_none(triton):
     assert (model.directory / "expects").read_text() == "False"
 
 
-def test_a_supplied_strategy_leaves_other_models_alone(supplying):
-    source = f"import json  # not tritonbatch\n{SOURCE}"
-    with Model(supplying, source=source, copy=None, extra=budget("its own business")) as model:
-        assert model.sees(priority=3) == {}
-    assert not _strategy.imports_tritonbatch(model.directory / "1")
+@pytest.mark.parametrize(
+    ("text", "imports"),
+    [
+        ("import json  # not tritonbatch\nimport tritonbatch_tools, my.tritonbatch\n", False),
+        ("\ufeffimport json,tritonbatch\r\n", True),
+        ("if True:\n\tfrom tritonbatch.decode import image", True),
+    ],
+)
+def test_a_supplied_strategy_leaves_other_models_alone(supplying, text, imports):
+    model = Model(supplying, copy=None, extra="" if imports else budget("its own business"))
+    (model.directory / "1" / "helpers.py").write_bytes(text.encode())
+    with model:
+        assert bool(model.sees(priority=3)) == imports
+    assert _strategy.imports_tritonbatch(model.directory / "1") == imports
 
 
 def test_a_model_s_own_strategy_comes_before_the_supplied_one(supplying):
@@ -373,7 +388,7 @@ def test_a_client_cannot_set_the_time(supplied):
 
     url = f"{supplied.triton.server.url('http')}/v2/models/{supplied.name}/generate"
     for body in ({"x": 1, **forged}, {"x": 1, "parameters": forged}):
-        assert urllib3.request("POST", url, json=body).status == 200
+        assert fetch(url, body).status == 200
         seen = supplied.last()
         assert f'"{ARRIVAL_PARAMETER}":1,' in seen.text  # this endpoint refuses no name
         assert seen.parameters[ARRIVAL_PARAMETER] > before

@@ -16,6 +16,7 @@ import pytest
 from harness import ROOT, serving
 
 from tritonbatch import _kernel
+from tritonbatch._cli.tools.strategy import library
 from tritonbatch.client import Client
 
 
@@ -54,6 +55,14 @@ def test_the_device_module_imports_without_a_driver_or_libtorch(cuobjdump):
         )
 
 
+def test_the_strategy_exports_its_hooks_alone_and_needs_only_old_system_libraries():
+    symbols = subprocess.check_output(["nm", "--dynamic", library()], text=True)
+    exported = re.findall(r"(?m)^\w+ \w (\S+)", symbols)
+    assert [name.startswith("TRITONBACKEND_ModelBatch") for name in exported] == [True] * 5
+    assert not re.search(r" [Uw] TRITON", symbols)
+    assert set(re.findall(r"@((?:GLIBCXX|CXXABI)\S+)", symbols)) <= {"GLIBCXX_3.4", "CXXABI_1.3"}
+
+
 def test_the_stub_lists_what_the_extension_has():
     stub = (ROOT / "tritonbatch" / "_kernel.pyi").read_text()
     public = {name: value for name, value in vars(_kernel).items() if not name.startswith("_")}
@@ -80,6 +89,7 @@ def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     assert {"tritonbatch/py.typed", "tritonbatch/_kernel.pyi"} < names
+    assert "tritonbatch/_lib/batchstrategy.so" in names
     assert not any(re.search(r"_device_kernel.*\.so", name) for name in names)
 
     home = tmp_path / "venv"
@@ -96,6 +106,7 @@ def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):
     subprocess.run([python, "-c", "from tritonbatch import collate"], cwd=ROOT, check=True)
     command = home / "bin" / "tritonbatch"
     subprocess.run([command, "new", "models/fresh"], cwd=tmp_path, check=True, capture_output=True)
+    subprocess.run([command, "plugin", "models"], cwd=tmp_path, check=True, capture_output=True)
     with (
         serving([command, "serve", "models"], tmp_path) as (_, url),
         Client(url, "fresh") as client,

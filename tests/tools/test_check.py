@@ -61,6 +61,13 @@ MISTAKES = [
         "max_rows",
         False,
     ),
+    (
+        BLOCK,
+        "dynamic_batching { priority_levels: 2 default_priority_level: 2 }",
+        6,
+        "plugin",
+        False,
+    ),
 ]
 
 

@@ -4,11 +4,13 @@ import socket
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import tritonclient.grpc as grpc
 from harness import model_files, port_flags, serving, until, write_model
 
-from tritonbatch._cli.tools.server import Server
+from tritonbatch._cli.tools.server import Server, _command
 from tritonbatch.client import Client
 
 SERVE = [sys.executable, "-m", "tritonbatch", "serve", "models", "--disable-auto-complete-config"]
@@ -113,6 +115,50 @@ def test_a_tritonserver_on_path_comes_first(command, put_on_path):
     text = command("serve", ".", *port_flags())[1]
     assert "from PATH" in text
     assert "--http-address=127.0.0.1" in text
+
+
+# It imports tritonbatch without torch, and answers with the level that it sees.
+SEES_ITS_LEVEL = """
+import json, numpy as np, tritonbatch
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        levels = [json.loads(each.parameters()).get("priority_level", 0) for each in requests]
+        return [pb.InferenceResponse([pb.Tensor("y", np.full((1, 1), n, "f"))]) for n in levels]
+"""
+
+
+@pytest.mark.parametrize("on_path", [False, True], ids=["embedded", "on PATH"])
+def test_it_supplies_the_strategy_and_writes_nothing(tmp_path, put_on_path, monkeypatch, on_path):
+    levels = "dynamic_batching { priority_levels: 3 default_priority_level: 2"
+    config = PLAIN[0].replace("dynamic_batching {", levels)
+    write_model(tmp_path / "models" / "m", config, SEES_ITS_LEVEL)
+    flags = []
+    if on_path:
+        (program, *flags), environment = _command(tmp_path / "installed")
+        put_on_path(f'#!/bin/sh\nexec {program} "$@"\n')
+        monkeypatch.setenv("LD_LIBRARY_PATH", environment["LD_LIBRARY_PATH"])
+        monkeypatch.setenv("LD_PRELOAD", environment.get("LD_PRELOAD", ""))
+    x = grpc.InferInput("x", [1, 1], "FP32").set_data_from_numpy(np.ones((1, 1), "f"))
+    with (
+        serving([*SERVE, *flags], tmp_path) as (_, url),
+        grpc.InferenceServerClient(url.removeprefix("grpc://")) as client,
+    ):
+        assert client.infer("m", [x], priority=3).as_numpy("y").item() == 3
+        assert not list(tmp_path.glob("[mi]*/**/batchstrategy.so"))
+
+
+def test_the_server_s_other_backends_and_its_own_strategy_stay(command, tmp_path, put_on_path):
+    put_on_path("#!/bin/sh\nfor last; do :; done\necho error: $(cd ${last#*=}; ls -d */*)\n")
+    for file in ("backends/python/stub", "backends/onnx/library"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    serve = ["serve", ".", *port_flags(), "--backend-directory=backends"]
+    assert "error: onnx/library python/batchstrategy.so python/stub" in command(*serve)[1]
+    (tmp_path / "backends/python/batchstrategy.so").write_text("theirs")
+    put_on_path("#!/bin/sh\nfor last; do :; done\necho error: $(cat ${last#*=}/python/*.so)\n")
+    assert "error: theirs" in command(*serve)[1]
 
 
 def test_a_misplaced_model_py_does_not_hang(command, tmp_path):

@@ -45,6 +45,9 @@ def test_every_template_passes_check_and_serves_as_it_is(command, triton, tmp_pa
     status, text = command("check", f"models/{name}")
     warnings = int(template == "gpu")  # that it was checked on the CPU
     assert (status, text.splitlines()[-1]) == (0, f"errors: 0, warnings: {warnings}"), text
+    with_levels = {"priority": [name], "ensemble": [f"{name}_encode", f"{name}_score"]}
+    placed = sorted(each.parent.name for each in tmp_path.rglob("batchstrategy.so"))
+    assert placed == with_levels.get(template, [])
     models = [load(triton, each) for each in sorted((tmp_path / "models").iterdir(), reverse=True)]
     assert models[-1].name == name
     equal_alone(models[-1], generate(models[-1].client._config, [3, 9, 5]))
