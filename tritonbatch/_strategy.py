@@ -26,7 +26,8 @@ def max_list_elements(parameters: Mapping[str, str]) -> int | None:
     """The budget in a config's parameters, or None if they set none.
 
     It bounds the sum, over a list's requests and all their inputs, of the product of the input's
-    shape. A list's first request is admitted whatever its size.
+    shape. A list's first request is admitted whatever its size. With several instances, Triton
+    now and then adds to a list that it has just handed out, which can take it past the budget.
     """
     if (text := parameters.get(BUDGET_KEY)) is None:
         return None

@@ -58,12 +58,8 @@ def _files(template: Path, directory: Path) -> dict[Path, str]:
 
 
 def _add_strategy(directory: Path) -> None:
-    """Gives the strategy to a model that has levels, unless Triton would find one already."""
-    from ..testing._pbtxt import read_config
-
-    config = read_config(directory).config
-    has_levels = config.get("dynamic_batching", {}).get("priority_levels")
-    if has_levels and not strategy.present(directory, config, strategy.DEFAULT_BACKENDS):
+    """Gives a model the strategy, unless Triton would find one already."""
+    if not strategy.present(directory, {"backend": "python"}, strategy.DEFAULT_BACKENDS):
         strategy.write_copy(directory / FILE_NAME)
         print(f"wrote {directory / FILE_NAME}")
 
@@ -85,8 +81,8 @@ def run(options: argparse.Namespace) -> int:
         with path.open("x") as file:
             file.write(text)
         print(f"wrote {path}")
-    for path in files:
-        if path.name == "config.pbtxt":
+    for path, text in files.items():
+        if path.name == "config.pbtxt" and re.search(r"(?m)^[^#\n]*priority_levels", text):
             _add_strategy(path.parent)
     print("\nEdit them, and then:")
     print(f"  tritonbatch check {shlex.quote(str(directory))}")
