@@ -1,6 +1,7 @@
 """Write a config and a model.py that serve as they are.
 
 Nothing is overwritten. A template of several models puts the others beside MODEL_DIR.
+A model with priority levels also gets the batch strategy; see `plugin`.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import sys
 from pathlib import Path
 
 from .._errors import ToolError
+from .._strategy import FILE_NAME
+from .tools import strategy
 
 
 def _templates() -> dict[str, Path]:
@@ -54,6 +57,13 @@ def _files(template: Path, directory: Path) -> dict[Path, str]:
     return files
 
 
+def _add_strategy(directory: Path) -> None:
+    """Gives a model the strategy, unless Triton would find one already."""
+    if not strategy.present(directory, {"backend": "python"}, strategy.DEFAULT_BACKENDS):
+        strategy.write_copy(directory / FILE_NAME)
+        print(f"wrote {directory / FILE_NAME}")
+
+
 def run(options: argparse.Namespace) -> int:
     directory = options.directory
     if directory.name in ("", ".."):
@@ -71,6 +81,9 @@ def run(options: argparse.Namespace) -> int:
         with path.open("x") as file:
             file.write(text)
         print(f"wrote {path}")
+    for path, text in files.items():
+        if path.name == "config.pbtxt" and re.search(r"(?m)^[^#\n]*priority_levels", text):
+            _add_strategy(path.parent)
     print("\nEdit them, and then:")
     print(f"  tritonbatch check {shlex.quote(str(directory))}")
     print(f"  tritonbatch serve {shlex.quote(str(directory.parent))}")
