@@ -19,6 +19,7 @@ from .rounds import HEADING, Figure, progress, sized
 
 SECTIONS = (
     "kernel",
+    "engine",
     "decoding",
     "minilm",
     "overhead",
@@ -27,6 +28,7 @@ SECTIONS = (
     "infinity",
     "tiny",
     "raw",
+    "strategy",
     "priority",
     "soak",
     "hosts",

@@ -218,7 +218,9 @@ class Served:
 
     def metrics(self):
         """The library's series for this model on the Prometheus endpoint."""
-        text = urllib3.request("GET", f"{self.triton.server.url('metrics')}/metrics").data.decode()
+        url = f"{self.triton.server.url('metrics')}/metrics"
+        # A connection that is kept open would hold up the server's shutdown.
+        text = urllib3.request("GET", url, headers={"Connection": "close"}).data.decode()
         lines = re.findall(rf'(?m)^(tritonbatch_\w+){{(.*model="{self.name}".*)}} (\S+)', text)
         return [
             Series(name, dict(re.findall(r'(\w+)="([^"]*)"', labels)), float(value))

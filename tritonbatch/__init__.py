@@ -10,6 +10,7 @@ from ._spec.options import Options
 
 if TYPE_CHECKING:
     from . import decode
+    from ._networks.interruptible import interruptible
     from ._networks.unpadded import unpadded
     from ._tensors.batch import Batch
     from ._tensors.standalone import collate, split
@@ -32,6 +33,7 @@ __all__ = [
     "collate",
     "decode",
     "forward",
+    "interruptible",
     "script",
     "split",
     "unpadded",
@@ -45,6 +47,7 @@ _LAZY = {
     "collate": "._tensors.standalone",
     "decode": ".decode",
     "forward": ".hosts._triton.forward",
+    "interruptible": "._networks.interruptible",
     "script": ".hosts._triton.model",
     "split": "._tensors.standalone",
     "unpadded": "._networks.unpadded",

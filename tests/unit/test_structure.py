@@ -15,16 +15,28 @@ CORE = {"_errors", "_kernel", "_spec"}
 MAY_IMPORT = {
     "_errors": set(),
     "_spec": {"_errors", "_kernel"},
+    "_current": set(),
+    "_strategy": {"_errors"},
+    "_networks": {"_current"},
     "_plan": CORE,
     "_tensors": {*CORE, "_device_kernel"},
-    "_engine": {*CORE, "_plan", "_tensors"},
+    "_engine": {*CORE, "_current", "_plan", "_tensors"},
     "decode": {*CORE, "_tensors"},
-    "hosts": {*CORE, "_tensors", "_engine"},
+    "hosts": {*CORE, "_strategy", "_tensors", "_engine"},
     "client": CORE,
-    "testing": {*CORE, "_tensors", "_engine", "hosts", "client"},
-    "_cli": {*CORE, "client", "testing"},
+    "testing": {
+        *CORE,
+        "_current",
+        "_strategy",
+        "_networks",
+        "_tensors",
+        "_engine",
+        "hosts",
+        "client",
+    },
+    "_cli": {*CORE, "_strategy", "client", "testing"},
     "__main__": {"_cli"},
-    "__init__": {*CORE, "_tensors", "decode", "hosts"},
+    "__init__": {*CORE, "_networks", "_tensors", "decode", "hosts"},
 }
 MAY_IMPORT_TORCH = {"_tensors.pytorch", "_tensors.cuda"}
 MODULES = {
@@ -63,7 +75,7 @@ def test_no_import_leads_in_a_circle():
 
 def test_torch_is_imported_in_its_own_modules_and_only_on_need():
     users = {m for m in MODULES if any(each.partition(".")[0] == "@torch" for each in imports(m))}
-    assert users == MAY_IMPORT_TORCH
+    assert {each for each in users if not each.startswith("_networks.")} == MAY_IMPORT_TORCH
     code = "import sys, tritonbatch as tb, tritonbatch.testing; tb.Model, tb.Batcher, tb.decode\n"
     subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], check=True)
 

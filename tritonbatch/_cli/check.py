@@ -144,12 +144,20 @@ class _Check:
 
                 compare = Comparison(model, self.options.tolerance, report)
                 given = compare.on_samples(samples) if samples else compare.on_generated(lengths)
+                avoidable = compare.trial.padding_to_skip()
         except (Exception, SystemExit) as error:
             if self.options.verbose:
                 traceback.print_exc()
             self.say("error", *_explained(error, directory.resolve(), "\n".join(log.errors)))
         else:
             self.say("ok", f"answers in a batch equal answers alone, on {given}")
+            if compare.was_interrupted:
+                self.say("ok", "answers stay the same when a call is paused for another")
+            if avoidable:
+                print(
+                    f"note: in one call of these samples, {avoidable[1]:.0%} of the work of "
+                    f"{avoidable[0]} is padding. To save it, write: self.net = tb.unpadded(...)"
+                )
             for gap in compare.gaps:
                 self.say("warning", logged_error(gap, "\n".join(log.errors))[0])
         finally:

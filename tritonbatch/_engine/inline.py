@@ -19,7 +19,7 @@ def run_inline(engine: Engine, requests: list[Request]) -> dict[Request, Outcome
     """Answers every request. Returns the responses that were not sent early."""
     policy = _Inline(engine)
     try:
-        policy.start(engine.admit(requests, policy))
+        policy.start(engine.admit(requests, policy.respond))
         engine.run(policy)
     except BaseException:
         with contextlib.suppress(Exception):
@@ -39,6 +39,7 @@ class _Inline:
         self._ready: dict[int, list[Rows]] = defaultdict(list)
         self._ready_bytes = 0
         self._planned: deque[Call] = deque()
+        self._deadlines: dict[Request, float] = {}  # Of the requests that have not started.
         self._calls = 0
         self._last_level = math.inf
 
@@ -52,6 +53,11 @@ class _Inline:
         for rows in reversed(admitted) if self._config.levels else ():
             rows.level = rows.level or behind
             behind = min(behind, rows.level)
+        configured = any(self._config.timeouts.values())
+        for rows in admitted:
+            if configured or rows.request.timeout:
+                timeout = self._config.timeout(rows.level, rows.request.timeout)
+                self._deadlines[rows.request] = rows.request.arrived + (timeout or math.inf)
         self.take_back(admitted)
 
     def respond(self, response: Outcome) -> None:
@@ -68,9 +74,9 @@ class _Inline:
                 if each.stages_left:
                     self._unprepared[each.level].appendleft(each)
 
-    def next_call(self) -> Call | None:
+    def next_call(self, paused: Call | None) -> Call | None:
         if self._planned:
-            level = self._planned[0].rows[0].level
+            level = self._planned[0].level
         elif self._ready or self._unprepared:
             level = min([*self._ready, *self._unprepared])
         else:
@@ -79,13 +85,22 @@ class _Inline:
             self._respond_early(level)
         if not self._planned:
             if rows := self._rows_to_prepare(level):
-                return Call(rows)
+                return self._without_expired(Call(rows, None, level))
             self._plan(level)
         call = self._planned.popleft()
         call.following = self._planned[0] if self._planned else None
         more = self._planned or self._ready or self._unprepared
         call.is_last = self._engine.server.copies_outputs and not more
         self._calls, self._last_level = self._calls + 1, level
+        return self._without_expired(call)
+
+    def _without_expired(self, call: Call) -> Call:
+        """Fails the requests whose first call this is, if their time to wait has run out."""
+        if self._deadlines:
+            now = time.monotonic()
+            due = (rows.request for rows in call.rows)
+            expired = [each for each in due if self._deadlines.pop(each, math.inf) <= now]
+            self._engine.assembler.collect(self._engine.timed_out(expired), self.respond)
         return call
 
     def _rows_to_prepare(self, level: int) -> list[Rows]:

@@ -3,8 +3,10 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Protocol
 
+from .._current import current
 from .._plan.planner import Planner
 from .._tensors.placement import open_device
 from .admission import Admission
@@ -27,7 +29,9 @@ _JUST_ARRIVED_SECONDS = 0.002  # Until then, the server's own look at the reques
 class Policy(Protocol):
     """Decides which rows run next, and when responses leave."""
 
-    def next_call(self) -> Call | None: ...
+    def next_call(self, paused: Call | None) -> Call | None:
+        """The next call. While a call is paused, only a more urgent one."""
+
     def respond(self, response: Outcome) -> None: ...
 
     def take_back(self, rows: list[Rows]) -> None:
@@ -49,40 +53,50 @@ class Engine:
         self.preparation = Preparation(signature, hooks, isolator, self.stats)
         self.assembler = Assembler(ResponseBuilder(signature, hooks, isolator).build, self.stats)
         self._admission = Admission(signature, hooks, isolator, device, self.preparation.stages)
-        self._predictor = Predictor(signature, hooks, isolator, device, self.planner, self.stats)
+        self._predictor = Predictor(
+            signature, hooks, isolator, device, self.planner, self.stats, self.log
+        )
 
-    def admit(self, requests: list[Request], policy: Policy) -> list[Rows]:
+    def admit(self, requests: list[Request], respond: Callable[[Outcome], None]) -> list[Rows]:
         """Opens and checks requests. Returns the rows of the good ones, and answers the others."""
         started = time.perf_counter()
         self.assembler.open(requests)
         self.stats.batches += 1
         self.device.activate()
         outcomes = self._admission.check(requests)
-        rows = self._within_budget(self.assembler.collect(outcomes, policy.respond), policy)
+        rows = self._within_budget(self.assembler.collect(outcomes, respond), respond)
         self.stats.stage_seconds["check"] += time.perf_counter() - started
         return rows
 
-    def run(self, policy: Policy) -> None:
-        """Works until the policy has no further call."""
-        while call := policy.next_call():
-            self.device.activate()
-            if self.server.is_cancelled:
-                self.assembler.collect(self._cancelled(call), policy.respond)
-            live = self.assembler.still_open(call.rows)
-            if not live:
-                continue
-            if call.load is None:
-                with self.device.inference():
-                    outcomes = self.preparation.run(live)
-            else:
-                outcomes = self._predictor.run(call, live)
-            unfinished = self.assembler.collect(outcomes, policy.respond)
-            policy.take_back(self._within_budget(unfinished, policy))
-            del call, live, outcomes, unfinished  # The next call may need their memory.
+    def run(self, policy: Policy, paused: Call | None = None) -> None:
+        """Works until the policy has no further call. A paused call may run this inside itself."""
+        while call := policy.next_call(paused):
+            current.call = call
+            try:
+                unfinished = self.assembler.collect(self._perform(call, policy), policy.respond)
+                policy.take_back(self._within_budget(unfinished, policy.respond))
+            finally:
+                current.call = None
+            del call, unfinished  # The next call may need their memory.
 
     def measure(self, rows: list[Rows]) -> Call:
         """The call of `predict` that holds these rows of one group."""
-        return Call(rows, self.planner.load(rows, rows[0].group.layout.geometry))
+        return Call(rows, self.planner.load(rows, rows[0].group.layout.geometry), rows[0].level)
+
+    def timed_out(self, requests: list[Request]) -> list[Outcome]:
+        return failures(requests, "UNAVAILABLE", "the request's timeout expired in the queue")
+
+    def _perform(self, call: Call, policy: Policy) -> list[Outcome]:
+        self.device.activate()
+        if self.server.is_cancelled:
+            self.assembler.collect(self._cancelled(call), policy.respond)
+        live = self.assembler.still_open(call.rows)
+        if not live:
+            return []
+        if call.load:
+            return self._predictor.run(call, live)
+        with self.device.inference():
+            return self.preparation.run(live)
 
     def _cancelled(self, call: Call) -> list[Outcome]:
         """Asks about the call's requests, unless asking would cost more than it can save."""
@@ -98,14 +112,14 @@ class Engine:
         cancelled = self.assembler.ask(requests_of(call.rows), self.server.is_cancelled)
         return failures(cancelled, "CANCELLED", "the request was cancelled")
 
-    def _within_budget(self, rows: list[Rows], policy: Policy) -> list[Rows]:
+    def _within_budget(self, rows: list[Rows], respond: Callable[[Outcome], None]) -> list[Rows]:
         """Refuses the requests with a row that is too large for any call, and returns the rest."""
         if not rows or (not self.signature.prepared and self._fit_together(rows)):
             return rows
         for each in rows:
             if not each.stages_left and not self.planner.row_fits(each, each.group.layout.geometry):
                 refusal = failures([each.request], "INVALID_ARG", self._too_large(each))
-                self.assembler.collect(refusal, policy.respond)
+                self.assembler.collect(refusal, respond)
         return self.assembler.still_open(rows)
 
     def _fit_together(self, rows: list[Rows]) -> bool:

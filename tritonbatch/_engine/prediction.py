@@ -5,8 +5,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from .._current import current
 from .._errors import Failure, OutputError
 from .._plan.cost import Load
+from .._plan.pauses import Pauses
 from .._plan.planner import Planner
 from .._spec.dtypes import BYTES
 from .._spec.fields import OutputField
@@ -15,11 +17,12 @@ from .._tensors.arrays import with_row_axis
 from .._tensors.batch import Batch, hook_argument
 from .._tensors.copies import copy_value
 from .._tensors.device import Device
+from .._tensors.faults import is_out_of_memory
 from .._tensors.layout import repeat_row
 from .._tensors.split import check_mapping, open_outputs, split_output
 from .definition import Hooks
 from .isolation import Isolator
-from .records import Call, Outcome, Rows
+from .records import Call, Log, Outcome, Rows
 from .stats import Stats
 
 # For each output to split, which entries of the batch want it. None means all of them.
@@ -35,6 +38,7 @@ class Predictor:
         device: Device,
         planner: Planner,
         stats: Stats,
+        log: Log,
     ) -> None:
         self._signature = signature
         self._hooks = hooks
@@ -42,28 +46,43 @@ class Predictor:
         self._device = device
         self._planner = planner
         self._stats = stats
+        self._log = log
+        self._expects_pauses, current.expects_pauses = current.expects_pauses, False
 
     def run(self, call: Call, live: list[Rows]) -> list[Outcome]:
         """The outcomes of those rows of the call whose requests are still open."""
 
         def attempt(rows: list[Rows]) -> list[Outcome]:
-            if rows is live and len(live) == len(call.rows):
-                outcomes = self._compute(call)
-                assert call.load
-                self._planner.memory.count_success(call.load.elements)
-                return outcomes
-            return self._compute(Call(rows, self._load(rows)))
+            as_planned = rows is live and len(live) == len(call.rows)
+            load = call.load if as_planned else self._load(rows)
+            assert load
+            try:
+                part = call if as_planned else Call(rows, load, pauses=call.pauses)
+                outcomes = self._compute(part, load)
+            except Exception as error:
+                if not (call.paused and call.paused.pauses and is_out_of_memory(error)):
+                    raise
+                # The paused call may be what took the memory, so these rows wait for its end.
+                call.paused.pauses.enabled = False
+                return [Outcome(each.request, each, next_rows=[each]) for each in rows]
+            finally:
+                current.call = call
+            if as_planned:
+                self._planner.memory.count_success(load.elements)
+            return outcomes
 
         return self._isolator.together("predict", live, attempt, self._planner)
 
     def _load(self, rows: list[Rows]) -> Load:
         return self._planner.load(rows, rows[0].group.layout.geometry)
 
-    def _compute(self, call: Call) -> list[Outcome]:
-        assert call.load
-        started, waited_until = time.perf_counter(), time.monotonic()
+    def _compute(self, call: Call, load: Load) -> list[Outcome]:
+        current.call, began = call, time.monotonic()
+        started = _own_time(call)
         batch, call.batch = call.batch or self._collate(call), None
-        collated = time.perf_counter()
+        collated = _own_time(call)
+        if call.pauses:
+            call.pauses.between_stages()
         with self._device.inference():
             selection, results = self._select(self._predict(batch), call.rows, batch)
             wait_for_results = self._device.fetch(results, self._signature.options.keep_on_device)
@@ -72,19 +91,33 @@ class Predictor:
             with contextlib.suppress(MemoryError, RuntimeError):
                 call.following.batch = self._collate(call.following)
         fetched = wait_for_results()
-        predicted = time.perf_counter()
+        predicted = _own_time(call)
+        # No pause may come before the split, because the model may write to its results again.
         outcomes = self._split(selection, fetched, call, batch)
         if self._signature.options.keep_on_device:
             self._device.settle()
-        ended = time.perf_counter()
+        ended = _own_time(call)
 
-        self._planner.costs.observe(call.load, ended - started)
-        self._stats.count_call(call, waited_until)
+        self._planner.costs.observe(load, ended - started, call.skipped_padding)
+        self._stats.count_call(call, began)
         seconds = self._stats.stage_seconds
         seconds["collate"] += collated - started
         seconds["predict"] += predicted - collated
         seconds["split"] += ended - predicted
+        if call.pauses:
+            self._learn_from(call.pauses)
+            call.pauses.between_stages()
         return outcomes
+
+    def _learn_from(self, pauses: Pauses) -> None:
+        if pauses.met_a_layer:
+            self._planner.observe_gap(pauses.longest_gap_share())
+        elif self._expects_pauses:
+            self._log.warning(
+                "predict passed no layer at which it could be paused, as with a compiled network, "
+                "so urgent work will wait for the end of a time slice"
+            )
+        self._expects_pauses = False
 
     def _collate(self, call: Call) -> Batch:
         assert call.load
@@ -157,3 +190,8 @@ class Predictor:
                     answer[name] = part
         pairs = zip(call.rows, answers, strict=True)
         return faults + [Outcome(rows.request, rows, answer) for rows, answer in pairs]
+
+
+def _own_time(call: Call) -> float:
+    """A clock that stands still while the call is paused."""
+    return time.perf_counter() - (call.pauses.seconds if call.pauses else 0.0)

@@ -1,29 +1,27 @@
-"""The preemptive policy: a queue of its own, and a worker thread that computes in time slices."""
+"""The preemptive policy: a queue of its own, and a worker thread that serves it by priority."""
 
-import itertools
+import contextlib
+import dataclasses
+import math
 import threading
 import time
 import traceback
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
-from .._plan.queue import Entry, Queue
+from .._current import current
+from .._plan.pauses import Pauses
+from .._plan.queue import Queue
 from .._tensors.arrays import size_of
+from .choice import Chooser, Queued
 from .loop import Engine
 from .records import Call, Outcome, Request, Rows, failures
 
-_WINDOW_ROWS = 256  # The worker looks this far into the queue for rows of like size.
 _CLOSE_SECONDS = 10.0  # Unloading waits this long for the call that is running.
 _UNLOADING = "the model is being unloaded"
-
-
-@dataclass(eq=False)
-class _Queued(Entry[Request]):
-    """A request's place in the queue, with its rows that wait for their turn."""
-
-    unprepared: deque[Rows] = field(default_factory=deque)
-    ready: deque[Rows] = field(default_factory=deque)
+# A call may be paused for this share of max_wait_ms before it must get half of the time.
+_ALLOWANCE_SHARE = 0.25
+_HEAD_START_SECONDS = 0.01  # A call that has its turn by age first runs this long.
 
 
 class Preemptive:
@@ -32,30 +30,29 @@ class Preemptive:
         self._engine = engine
         self._send = engine.server.send
         options = self._options = engine.signature.options
-        self._queue: Queue[_Queued] = Queue(
-            options.max_queue_rows,
-            options.max_queue_bytes,
-            options.max_wait_ms / 1000,
-            time.monotonic,
-        )
-        self._entries: dict[Request, _Queued] = {}
-        self._window = max(_WINDOW_ROWS, 2 * engine.planner.max_rows)
+        limits = (options.max_queue_rows, options.max_queue_bytes, options.max_wait_ms / 1000)
+        self._queue: Queue[Queued] = Queue(*limits, time.monotonic)
+        self._entries: dict[Request, Queued] = {}
+        self._chooser = Chooser(engine, self._entries)
         self._changed = threading.Condition()  # It guards the queue and the entries.
         self._closed = False
+        # Work that interrupts a call runs on a thread for that call's level. It so starts with
+        # fresh autograd, autocast and context settings, and leaves those of the paused call alone.
+        self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
         self._worker = threading.Thread(target=self._work, name="tritonbatch", daemon=True)
         self._worker.start()
 
     def submit(self, requests: list[Request]) -> None:
         """Checks the requests on the caller's thread, and queues the good ones."""
         try:
-            admitted = self._engine.admit(requests, self)
+            admitted = self._engine.admit(requests, self._send)
             with self._changed:
                 refusals = [outcome for rows in admitted for outcome in self._enqueue(rows)]
                 self._changed.notify()
         except BaseException:
-            self._engine.log.error(f"a bug in tritonbatch\n{traceback.format_exc()}")
+            self._log_bug()
             refusals = failures(requests, "INTERNAL", "a bug in tritonbatch; see the server's log")
-        self._engine.assembler.collect(refusals, self.respond)
+        self._engine.assembler.collect(refusals, self._release)
 
     def close(self) -> None:
         with self._changed:
@@ -63,6 +60,8 @@ class Preemptive:
             self._changed.notify()
         self._worker.join(_CLOSE_SECONDS)
         self._fail_all("UNAVAILABLE", _UNLOADING)
+        for thread in list(self._threads.values()):
+            thread.shutdown(wait=False)
 
     def _enqueue(self, rows: Rows) -> list[Outcome]:
         """Returns the refusals that follow: of this request, or of less urgent ones."""
@@ -74,8 +73,9 @@ class Preemptive:
         if rows.count > options.max_queue_rows or size > options.max_queue_bytes:
             got = f"got {rows.count} rows of {size} bytes in all"
             return failures([request], "INVALID_ARG", f"{got}, expected at most {self._limits()}")
-        entry = self._entries[request] = _Queued(request, rows.level, rows.count, size, timeout)
-        (entry.unprepared if rows.stages_left else entry.ready).append(rows)
+        entry = Queued(request, rows.level, rows.count, size, timeout, request.arrived)
+        self._entries[request] = entry
+        self._chooser.put_back([rows])
         if shed := [each.item for each in self._queue.add(entry)]:
             return failures(shed, "UNAVAILABLE", f"the queue is full ({self._limits()})")
         return []
@@ -84,94 +84,70 @@ class Preemptive:
         options = self._options
         return f"max_queue_rows={options.max_queue_rows}, max_queue_bytes={options.max_queue_bytes}"
 
-    def _fail_all(self, code: str, message: str) -> None:
-        with self._changed:
-            held = list(self._entries)
-        self._engine.assembler.collect(failures(held, code, message), self.respond)
-
     def _work(self) -> None:
         while not self._closed:
-            try:
-                self._engine.run(self)
-            except BaseException:
-                self._engine.log.error(f"the worker failed\n{traceback.format_exc()}")
-                self._fail_all("INTERNAL", "the worker failed; see the server's log")
+            self._run(None)
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._closed)
 
-    def respond(self, response: Outcome) -> None:
+    def _run(self, paused: Call | None) -> None:
+        try:
+            self._engine.run(self, paused)
+        except BaseException:
+            self._log_bug()
+            self._fail_all("INTERNAL", "the worker failed; see the server's log")
+
+    def _log_bug(self) -> None:
+        with contextlib.suppress(Exception):
+            self._engine.log.error(f"a bug in tritonbatch\n{traceback.format_exc()}")
+
+    def _fail_all(self, code: str, message: str) -> None:
+        with self._changed:
+            held = list(self._entries)
+        self._engine.assembler.collect(failures(held, code, message), self._release)
+
+    def _release(self, response: Outcome) -> None:
         with self._changed:
             if entry := self._entries.pop(response.request, None):
                 self._queue.remove(entry)
         self._send(response)
 
+    def respond(self, response: Outcome) -> None:
+        self._release(response)
+        if (call := current.call) and call.pauses:
+            call.pauses.between_stages()
+
     def take_back(self, rows: list[Rows]) -> None:
         with self._changed:
-            for each in rows:
-                if not each.stages_left and (entry := self._entries.get(each.request)):
-                    entry.ready.append(each)
-            self._put_back([each for each in rows if each.stages_left])
+            self._chooser.take_back(rows)
 
-    def _put_back(self, rows: list[Rows]) -> None:
-        """Returns rows to the front of their requests' entries, in the same order."""
-        for each in reversed(rows):
-            if entry := self._entries.get(each.request):
-                (entry.unprepared if each.stages_left else entry.ready).appendleft(each)
-
-    def next_call(self) -> Call | None:
+    def next_call(self, paused: Call | None) -> Call | None:
         with self._changed:
             expired = [entry.item for entry in self._queue.expire()]
-        outcomes = failures(expired, "UNAVAILABLE", "the request's timeout expired in the queue")
-        self._engine.assembler.collect(outcomes, self.respond)
+        self._engine.assembler.collect(self._engine.timed_out(expired), self._release)
         with self._changed:
-            if self._closed or not self._queue:
+            limit = paused.level if paused else math.inf
+            if self._closed or self._queue.most_urgent >= limit:
+                return None
+            if paused and paused.pauses and not paused.pauses.may_last():
                 return None
             started = time.perf_counter()
-            entries = list(itertools.islice(self._queue.turn(), self._window))
-            ready = self._front(entry.ready for entry in entries)
-            call = self._preparation(entries, ready) or self._slice(ready)
-            for rows in call.rows:
-                self._entries[rows.request].started = True
+            call = self._chooser.choose(self._queue.turn(limit), paused)
             self._engine.stats.stage_seconds["plan"] += time.perf_counter() - started
+            if call and call.load and call.level > 1:
+                call.pauses = self._pauses(call)
             return call
 
-    def _front(self, queues: Iterable[deque[Rows]]) -> list[Rows]:
-        """Takes one window of rows from the front of the queues."""
-        window, room = [], self._window
-        for waiting in queues:
-            while waiting and room:
-                rows = waiting.popleft()
-                if rows.count > room:
-                    waiting.appendleft(rows.cut(room, rows.count))
-                    rows = rows.cut(0, room)
-                window.append(rows)
-                room -= rows.count
-        return window
+    def _pauses(self, call: Call) -> Pauses:
+        queue, level, device = self._queue, call.level, self._engine.device
+        # This copy stands for the paused call. The call itself would be in a cycle with its pauses.
+        outline = Call([], call.load, level, call.paused)
 
-    def _preparation(self, entries: list[_Queued], ready: list[Rows]) -> Call | None:
-        """Prepares rows until a full call of them is ready, or the budget is used up."""
-        engine = self._engine
-        if not engine.signature.prepared or sum(r.count for r in ready) >= engine.planner.max_rows:
-            return None
-        heads = [entry.unprepared[0].stages_left for entry in entries if entry.unprepared]
-        if not heads:
-            return None
-        stage = min(heads)
-        queues = (entry.unprepared for entry in entries if entry.unprepared)
-        waiting = deque(self._front(each for each in queues if each[0].stages_left == stage))
-        taken = engine.preparation.take(waiting, sum(r.row_bytes * r.count for r in ready))
-        self._put_back([*waiting, *(ready if taken else ())])
-        return Call(taken) if taken else None
+        def run_urgent_work(pauses: Pauses) -> None:
+            paused = dataclasses.replace(outline, pauses=pauses)
+            self._threads[level].submit(self._run, paused).result()
 
-    def _slice(self, window: list[Rows]) -> Call:
-        """Plans the window, and takes the call that holds its oldest row."""
-        group = window[0].group
-        alike = [rows for rows in window if rows.group == group]
-        plan = self._engine.planner.slices(alike, group.layout.geometry)
-        chosen = {alike[index]: (first, end) for index, first, end in zip(*plan[0], strict=True)}
-        rest = []
-        for rows in window:
-            first, end = chosen.get(rows, (0, 0))
-            rest += [rows.cut(a, b) for a, b in ((0, first), (end, rows.count)) if a < b]
-        self._put_back(rest)
-        return self._engine.measure([rows.cut(*span) for rows, span in chosen.items()])
+        allowance = _ALLOWANCE_SHARE * self._options.max_wait_ms / 1000
+        if queue.most_urgent < level:
+            allowance = -_HEAD_START_SECONDS
+        return Pauses(allowance, lambda: queue.most_urgent < level, run_urgent_work, device.pacer())

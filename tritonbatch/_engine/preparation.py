@@ -10,6 +10,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from .._plan.cost import Load
+from .._plan.planner import Planner
+from .._spec.options import Options
 from .._spec.signature import Signature
 from .decoding import DecodeStage, ReadStage
 from .definition import Hooks
@@ -45,20 +48,23 @@ class Preparation:
         if signature.prepared:
             self.stages.append(ShapeStage(signature, hooks))
         self._largest_rows = {stage: deque([_FIRST_GUESS], 16) for stage in self.stages}
+        timed = Options(time_slice_ms=signature.options.time_slice_ms)
+        self._timings = {stage: Planner(timed, 1 << 30) for stage in self.stages}
         self._isolator = isolator
         self._stats = stats
 
-    def take(
-        self, waiting: deque[Rows], held_bytes: int, most_rows: float = math.inf
-    ) -> list[Rows]:
+    def take(self, waiting: deque[Rows], held_bytes: int, sliced: bool = False) -> list[Rows]:
         """Takes the rows for one run of a stage from the front of `waiting`.
 
         `held_bytes` is the memory of the rows that are ready. If it leaves no room for one more
-        row, nothing is taken. With no such rows, one row is always taken.
+        row, nothing is taken. With no such rows, one row is always taken. `sliced` asks for no
+        more rows than fit a time slice.
         """
         head = waiting[0]
         stage, kind = self.stages[-head.stages_left], _kind(head)
-        room = self._budget - held_bytes
+        room, most_rows = self._budget - held_bytes, math.inf
+        if sliced:
+            most_rows = self._timings[stage].slice_rows(sum(rows.count for rows in waiting))
         taken: list[Rows] = []
         skipped: list[Rows] = []
         while waiting and waiting[0].stages_left == head.stages_left and len(skipped) < _LOOKAHEAD:
@@ -94,7 +100,9 @@ class Preparation:
             if seen[0] == _FIRST_GUESS:
                 seen.popleft()
             seen.append(max(made))
-        self._stats.stage_seconds["decode"] += time.perf_counter() - started
+        seconds, count = time.perf_counter() - started, sum(each.count for each in rows)
+        self._timings[stage].costs.observe(Load(count, count, count), seconds)
+        self._stats.stage_seconds["decode"] += seconds
         return outcomes
 
     def _row_bytes(self, stage: Stage, rows: Rows) -> Iterable[int]:

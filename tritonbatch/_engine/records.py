@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple, Protocol
 
 from .._errors import Failure
 from .._plan.cost import Load
+from .._plan.pauses import Pauses
 from .._tensors.batch import Batch
 from .._tensors.layout import Layout
 
@@ -75,6 +76,10 @@ class Call:
 
     rows: list[Rows]
     load: Load | None = None  # Its rows and elements. Preparation has none.
+    level: int = 0
+    paused: "Call | None" = None  # The less urgent call that waits for this one to end.
+    pauses: Pauses | None = None  # Set if more urgent work may interrupt this one.
+    skipped_padding: bool = False  # `tb.unpadded` sets it.
     is_last: bool = False  # Whether the server will have the outputs before the model runs again.
     following: "Call | None" = None  # The call to collate while a GPU works on this one.
     batch: Batch | None = None  # Set if it was collated in that way.

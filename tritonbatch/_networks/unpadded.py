@@ -3,11 +3,13 @@
 import inspect
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from .._current import current
 from .packed_network import find_layers, shallow_copy
 from .packing import UnsupportedError
 from .padded_call import require_supported, run_without_padding, setting
@@ -57,6 +59,19 @@ def could_be_unpadded(module: nn.Module) -> bool:
         return False
 
 
+def first_called(kind: type, work: Callable[[], object]) -> nn.Module | None:
+    """Does the work, and returns the first module of this kind that it called."""
+    called = []
+
+    def note(module: nn.Module, _: object) -> None:
+        if isinstance(module, kind):
+            called.append(module)
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        work()
+    return called[0] if called else None
+
+
 def _is_wrapped(module: nn.Module) -> bool:
     forward = inspect.unwrap(module.forward, stop=lambda each: isinstance(each, _UnpaddedForward))
     return isinstance(forward, _UnpaddedForward)
@@ -99,7 +114,8 @@ class _UnpaddedForward:
         if mask is not None and len(arguments) == len(args) + len(kwargs):
             try:
                 verdict = self._accept(arguments)
-                # From here on, the call is known to spend nothing on padding.
+                if current.call:
+                    current.call.skipped_padding = True  # The planner need not cut to avoid it.
                 if 0 < int(torch.count_nonzero(mask)) < mask.numel():
                     return self._run(arguments, verdict)
             except UnsupportedError as error:

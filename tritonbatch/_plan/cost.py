@@ -14,6 +14,7 @@ _EAGER_SAMPLES = 40  # until then every sample brings a new fit
 _REFIT_SECONDS = 0.25  # and later this much model time does, since a fit takes over a millisecond
 _SETTLED_SAMPLES, _SETTLED_SECONDS = 200, 2.0  # and later still this much
 _OUTLIER = math.log(2)
+_CLEARLY_BETTER = 0.7  # A less likely fit is believed only with at most this share of the error.
 
 
 class Load(NamedTuple):
@@ -27,7 +28,15 @@ class Load(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Seconds per call, per padded element, and per element times the elements in its row."""
+    """The seconds that a call takes.
+
+    Attributes:
+        fixed: For each call.
+        linear: For each element.
+        quadratic: For each element times the elements in its row, as attention takes.
+        crowding: For each element times the elements in the call, which outgrows the caches.
+        padding_is_free: Whether only real elements count.
+    """
 
     fixed: float
     linear: float
@@ -41,27 +50,36 @@ class Cost(NamedTuple):
         return self.fixed + paid * per_element
 
 
+class _Sample(NamedTuple):
+    seconds: float
+    rows: float
+    elements: float
+    real_elements: float
+
+
 class CostModel:
     """Keeps a few recent timings for each size of call, so that one common size cannot crowd out
     the others, and fits a `Cost` to the typical timing of each."""
 
     def __init__(self) -> None:
         self.calls = 0
-        self.largest = 0.0  # elements
-        self._samples: dict[tuple[int, int], deque[tuple[float, float, float]]] = {}
+        self.largest = 0.0  # The most padded elements in a call so far.
+        self.skips_padding = False  # Whether `tb.unpadded` took part in the last call.
+        self._samples: dict[tuple[int, int], deque[_Sample]] = {}
         self._unfitted_seconds = 0.0
         self._cost: Cost | None = None
-        self._typical: tuple[float, float] | None = None
+        self._fastest: _Sample | None = None
 
-    def observe(self, load: Load, seconds: float) -> None:
-        rows, elements = load.rows, load.elements
+    def observe(self, load: Load, seconds: float, skipped_padding: bool = False) -> None:
         self.calls += 1
-        if self.calls == 1 or seconds <= 0:  # the first call pays for lazy set-up
+        self.skips_padding = skipped_padding
+        if self.calls == 1 or seconds <= 0:  # The first call pays for lazy set-up.
             return
-        self.largest = max(self.largest, elements)
-        size = (int(rows).bit_length(), int(elements * elements).bit_length())
+        self.largest = max(self.largest, load.elements)
+        paid = load.real_elements if skipped_padding else load.elements
+        size = (int(load.rows).bit_length(), int(paid * paid).bit_length())
         samples = self._samples.pop(size, None) or deque(maxlen=_SAMPLES_PER_SIZE)
-        samples.append((seconds, rows, elements))
+        samples.append(_Sample(seconds, load.rows, load.elements, load.real_elements))
         self._samples[size] = samples
         if len(self._samples) > _SIZES_KEPT:
             del self._samples[next(iter(self._samples))]
@@ -75,29 +93,50 @@ class CostModel:
             self._unfitted_seconds = 0.0
             # Delays only ever add time, so of two samples the faster is believed.
             typical = [sorted(each)[(len(each) - 1) // 2] for each in self._samples.values()]
-            self._typical = min(typical)[::2]
+            self._fastest = min(typical)
             enough = sum(map(len, self._samples.values())) >= 4
-            self._cost = _fit(*np.array(typical).T) if enough else None
+            self._cost = self._best_fit(typical) if enough else None
         return self._cost
+
+    def _best_fit(self, typical: list[_Sample]) -> Cost | None:
+        seconds, rows, elements, real = np.array(typical).T
+        padded = _fit(seconds, elements, elements / rows)
+        free = _fit(seconds, real, real) if self.skips_padding else None
+        fits = [
+            padded and Cost(*padded),
+            free and Cost(free[0], free[1], crowding=free[2], padding_is_free=True),
+        ]
+        if not (fits[0] and fits[1]):
+            return fits[1] or fits[0] or None
+        # Other parts of `predict` may still pay for the padding. The timings have the last word.
+        samples = [sample for each in self._samples.values() for sample in each]
+        padded_error, free_error = (_error(each, samples) for each in fits if each)
+        return fits[0] if padded_error < _CLEARLY_BETTER * free_error else fits[1]
 
     def seconds(self, load: Load) -> float | None:
         """The expected time of a call: rough before there is a fit, None before any timing."""
         if cost := self.cost:
             return cost.seconds(load)
-        if self._typical is None:
+        if self._fastest is None:
             return None
-        seconds, at = self._typical
-        return seconds * max(1.0, load.elements / max(at, 1.0))
+        return self._fastest.seconds * max(1.0, load.elements / max(self._fastest.elements, 1.0))
 
     def samples_below(self, elements: float) -> int:
-        return sum(len(each) for each in self._samples.values() if each[-1][2] <= elements)
+        return sum(len(each) for each in self._samples.values() if each[-1].elements <= elements)
 
 
 _Floats = NDArray[np.float64]
 
 
-def _fit(seconds: _Floats, rows: _Floats, elements: _Floats) -> Cost | None:
-    terms = np.stack([np.ones_like(rows), elements, elements * elements / rows], axis=1)
+def _error(cost: Cost, samples: list[_Sample]) -> float:
+    """The typical factor, as a logarithm, by which the cost misses the timings."""
+    ratios = [cost.seconds(Load(*each[1:])) / each.seconds for each in samples]
+    return float(np.minimum(np.abs(np.log(np.maximum(ratios, 1e-12))), _OUTLIER).mean())
+
+
+def _fit(seconds: _Floats, elements: _Floats, growth: _Floats) -> tuple[float, float, float] | None:
+    """The seconds for a call, for an element, and for an element times `growth`."""
+    terms = np.stack([np.ones_like(elements), elements, elements * growth], axis=1)
     guess = _consensus(seconds, elements)
     for _ in range(2):
         kept = np.abs(np.log(np.maximum(guess, 1e-12) / seconds)) <= _OUTLIER
@@ -108,10 +147,11 @@ def _fit(seconds: _Floats, rows: _Floats, elements: _Floats) -> Cost | None:
         error, weights = _least_squares(relative, ([0, 1], [0], [1]))
         if kept.sum() >= 6:
             curved_error, curved = _least_squares(relative, ([0, 1, 2], [0, 2], [1, 2]))
-            if curved_error < 0.7 * error:
+            if curved_error < _CLEARLY_BETTER * error:
                 weights = curved
         guess = terms @ weights
-    return Cost(*weights.tolist())
+    fixed, linear, curved_weight = weights.tolist()
+    return fixed, linear, curved_weight
 
 
 def _consensus(seconds: _Floats, elements: _Floats) -> _Floats:

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import statistics
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,6 +24,8 @@ _LEAST_FIXED = 20e-6  # The library's own work for each call takes this long, wh
 _TRIAL_SECONDS = 2e-3  # Faster calls have too little to gain from a trial cut.
 _SLICE_SECONDS = 0.010
 _SLICE_FIXED_COSTS = 7  # The default slice spends at most a seventh of its time on the fixed cost.
+_PAUSING_FIXED_COSTS = 30  # A call that can be paused may be long enough to spend a thirtieth.
+_PAUSING_MEMORY_SHARE = 0.75  # It leaves the rest of each budget to the calls that interrupt it.
 
 
 class Item(Protocol):
@@ -48,6 +52,7 @@ class Planner:
             self.max_rows = min(self.max_rows, allowed[-1])
         self.memory = MemoryLimit()
         self._wasteful_batches = 0
+        self._gap_shares: deque[float] = deque(maxlen=9)
         self._cutter = functools.lru_cache(maxsize=64)(self._new_cutter)
 
     def _new_cutter(self, geometry: Geometry) -> _kernel.Cutter:
@@ -80,15 +85,19 @@ class Planner:
         if not whole.fits or whole.elements > limit:
             # With a fixed cost above any padding, this is the least padding in the fewest calls.
             fewest, _ = cutter.cut(items, Cost(1.0, 0.5 / max(whole.elements, 1)), limit, math.inf)
-        if self.options.plan == "single" or all(item.size == items[0].size for item in items):
+        if self.options.plan == "single":
             return fewest
-        cost = self._trial(whole) or self._cost()
-        if cost is None or whole.real_elements == whole.elements:
+        # Rows of one size gain from a cut only where large calls are known to be slow.
+        cost = self._cost() if self.costs.skips_padding else None
+        if whole.real_elements < whole.elements and any(i.size != items[0].size for i in items):
+            cost = self._trial(whole) or self._cost()
+        if cost is None or whole.rows == 1:
             return fewest
         if fewest is None:
             uncut = cost.seconds(whole)
-            without_padding = cost.seconds(whole._replace(elements=whole.real_elements))
-            if uncut - without_padding < cost.fixed + _LEAST_SAVED_SECONDS:
+            unpadded = whole._replace(elements=whole.real_elements)
+            at_best = cost._replace(crowding=0.0).seconds(unpadded)
+            if uncut - at_best < cost.fixed + _LEAST_SAVED_SECONDS:
                 return None
         else:
             calls = (
@@ -124,22 +133,49 @@ class Planner:
             return None  # the fit invites a cut by itself
         return Cost(seconds / 20, seconds / elements)
 
-    def _slice_seconds(self, cost: Cost) -> float:
-        if self.options.time_slice_ms is None:
-            return max(_SLICE_SECONDS, _SLICE_FIXED_COSTS * cost.fixed)
-        return max(self.options.time_slice_ms / 1000, 1.25 * cost.fixed)
+    def memory_share(self, load: Load) -> float:
+        """How much of the tightest of the budgets for memory a call takes."""
+        return max(load.budget_share, load.elements / max(self.memory.elements, 1))
 
-    def slices(self, items: list[Any], geometry: Geometry) -> Plan:
-        """The cheapest calls that each fit a time slice, or hold a single row."""
+    def observe_gap(self, share: float) -> None:
+        """Learns what share of a call's time is its longest stretch with no chance to pause."""
+        self._gap_shares.append(share)
+
+    def _slice_seconds(self, cost: Cost, pauses: bool) -> float:
+        """How long a call may take. Urgent work waits for its longest stretch without a pause."""
+        gap = statistics.median(self._gap_shares) if pauses else 1.0
+        if self.options.time_slice_ms is not None:
+            return max(self.options.time_slice_ms / 1000, 1.25 * cost.fixed) / gap
+        efficient = min(_SLICE_FIXED_COSTS / gap, _PAUSING_FIXED_COSTS) * cost.fixed
+        return max(_SLICE_SECONDS / gap, efficient)
+
+    def slices(
+        self, items: list[Any], geometry: Geometry, interruptible: bool = False, room: float = 1.0
+    ) -> Plan:
+        """The cheapest calls that each fit a time slice, or hold a single row.
+
+        `interruptible` tells whether there is a more urgent level, and `room` is the share of the
+        budgets for memory that a call may take.
+        """
         # A fit is not trusted far beyond its samples, so calls start small and grow.
-        cost = self._cost()
+        cost, cutter = self._cost(), self._cutter(geometry)
         most = min(self.memory.elements, self.costs.largest * (4 if cost else 2))
+        pauses = interruptible and bool(self._gap_shares)
+        room *= _PAUSING_MEMORY_SHARE if pauses else 1.0
+        if room < 1:
+            whole = self.load(items, geometry)
+            most = min(most, max(room, 0) * whole.elements / max(self.memory_share(whole), 1e-12))
         if cost is None:
-            return self._cutter(geometry).cut(items, Cost(1.0, 1 / (most + 1)), most, math.inf)[0]
-        seconds, calls = self._slice_seconds(cost), self.costs.calls
+            return cutter.cut(items, Cost(1.0, 1 / (most + 1)), most, math.inf)[0]
+        seconds, calls = self._slice_seconds(cost, pauses), self.costs.calls
         early = calls < 64
         if self.options.time_slice_ms is None and calls % (4 if early else 64) == 0:
             # A fixed cost that is fitted too low gives slices too short ever to correct it.
             row = cost.seconds(self.load([_Rows(1, items[0].size)], geometry))
             seconds = max(seconds, (4.5 if early else 2.5) * row)
-        return self._cutter(geometry).cut(items, cost, most, seconds)[0]
+        return cutter.cut(items, cost, most, seconds)[0]
+
+    def slice_rows(self, waiting: int) -> int:
+        """How many of some rows fit a time slice, for work whose cost goes by rows alone."""
+        _, (first,), (end,) = self.slices([_Rows(waiting, ())], ((1, 0, 0, False),))[0]
+        return end - first

@@ -17,7 +17,7 @@ class Entry(Generic[T]):
     rows: int
     bytes: int
     timeout: float = 0.0  # seconds; 0 means none
-    arrived: float = 0.0
+    arrived: float = math.nan  # The queue sets it, unless the entry knows an earlier time.
     started: bool = False  # work on it has begun, so it is neither shed nor expired
 
 
@@ -35,6 +35,7 @@ class Queue(Generic[E]):
         self, max_rows: int, max_bytes: int, max_wait: float, clock: Callable[[], float]
     ) -> None:
         self.rows = self.bytes = 0
+        self.most_urgent: float = math.inf  # The lowest level held. Any thread may read it.
         self._max_rows, self._max_bytes, self._max_wait = max_rows, max_bytes, max_wait
         self._clock = clock
         self._levels: dict[int, OrderedDict[E, None]] = {}  # These are ordered sets, none empty.
@@ -67,7 +68,8 @@ class Queue(Generic[E]):
             rows, size = rows - other.rows, size - other.bytes
         for other in shed:
             self.remove(other)
-        entry.arrived = self._clock()
+        entry.arrived = self._clock() if math.isnan(entry.arrived) else entry.arrived
+        self.most_urgent = min(self.most_urgent, entry.level)
         self._levels.setdefault(entry.level, OrderedDict())[entry] = None
         self.rows += entry.rows
         self.bytes += entry.bytes
@@ -82,6 +84,7 @@ class Queue(Generic[E]):
         del level[entry]
         if not level:
             del self._levels[entry.level]
+            self.most_urgent = min(self._levels, default=math.inf)
         self.rows -= entry.rows
         self.bytes -= entry.bytes
         return True
@@ -97,10 +100,13 @@ class Queue(Generic[E]):
         self._next_expiry = min(map(_expiry, self), default=math.inf)
         return expired
 
-    def turn(self) -> Iterator[E]:
-        """The entries of the level to serve now, oldest first. The slice must hold the first."""
+    def turn(self, below: float = math.inf) -> Iterator[E]:
+        """The entries of the level to serve now, oldest first. The slice must hold the first.
+
+        Only levels with a number below `below` take part, and there must be one.
+        """
         level = min(self._levels)
-        heads = (next(iter(entries)) for entries in self._levels.values())
+        heads = (next(iter(entries)) for each, entries in self._levels.items() if each < below)
         oldest = min(heads, key=lambda entry: (entry.arrived, entry.level))
         if self._last_level <= level and self._clock() - oldest.arrived >= self._max_wait:
             level = oldest.level

@@ -6,8 +6,11 @@ from typing import Any
 
 from .dtypes import DType, dtype_of
 
-# The request parameter that repeats Triton's `priority`, which a model cannot see.
+# The request parameter that repeats Triton's `priority`, which a model cannot see. The batch
+# strategy adds it where the client has not.
 LEVEL_PARAMETER = "priority_level"
+# The strategy also adds the time at which it first saw the request, as by `time.monotonic_ns`.
+ARRIVAL_PARAMETER = "triton_batch_arrived"
 # The output that carries "CODE: message" from a server with no error for a single request.
 ERROR_OUTPUT = "tritonbatch_error"
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import itertools
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +20,8 @@ from .device import NO_LIMIT, Device, TorchDevice, Verdict
 from .faults import is_out_of_memory
 from .layout import Inputs, Layout
 from .staging import PINNED_BYTES, Channel, Event, Launch, Stager
+
+_LAYERS_PER_MARK = 8
 
 
 class CudaChannel:
@@ -163,6 +167,19 @@ class CudaDevice(TorchDevice):
 
     def settle(self) -> None:
         self._channel.mark().synchronize()
+
+    def pacer(self) -> Callable[[], None]:
+        marks: deque[Event] = deque()
+        layers = itertools.count()
+
+        def keep_pace() -> None:
+            # Waiting for the mark before the latest leaves the GPU enough work never to idle.
+            if next(layers) % _LAYERS_PER_MARK == 0:
+                marks.append(self._channel.mark())
+                if len(marks) > 1:
+                    marks.popleft().synchronize()
+
+        return keep_pace
 
     def is_lost(self, error: BaseException) -> bool:
         try:

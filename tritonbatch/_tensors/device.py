@@ -52,6 +52,10 @@ class Device:
     def settle(self) -> None:
         """Waits until the device has finished with every tensor that it was given."""
 
+    def pacer(self) -> Callable[[], None] | None:
+        """A function to call between layers, so that little work is queued on the device."""
+        return None
+
     def is_lost(self, error: BaseException) -> bool:
         """Whether the error has killed this process's CUDA context."""
         return reports_dead_context(error)

@@ -114,7 +114,7 @@ class InferenceRequest:
         self.model_name, self.model_version = model_name, model_version
         self._inputs, self._outputs = list(inputs), set(requested_output_names)
         self._id, self._timeout = request_id, timeout
-        self._parameters = json.dumps(dict(parameters or {}))
+        self._parameters = json.dumps(dict(parameters or {}), separators=(",", ":"))
         self.cancelled = False
         self.response: InferenceResponse | None = None
         self.answered = threading.Event()

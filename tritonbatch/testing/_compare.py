@@ -62,6 +62,8 @@ class Comparison:
 
     Attributes:
         gaps: What was left untested.
+        trial: The main samples, once they have been compared.
+        was_interrupted: Whether the model could be paused, and so was.
     """
 
     def __init__(
@@ -132,6 +134,7 @@ class Comparison:
 
     def _compare(self, trial: Trial, must_pad: bool) -> None:
         trial.compare()
+        self.trial, self.was_interrupted = trial, trial.compare_interrupted()
         for number, failure in trial.failures.items():
             self.gaps.append(f"sample {number} is refused, and so left out: {failure}")
         if must_pad and trial.ragged and not trial.padded:

@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._spec.config import LEVEL_PARAMETER, ModelConfig, reshaped
+from .. import _strategy
+from .._spec.config import ARRIVAL_PARAMETER, LEVEL_PARAMETER, ModelConfig, reshaped
 from .._spec.dtypes import BF16, dtype_of
 from .._tensors.arrays import as_array
 from ..client import InferenceError
@@ -68,6 +71,7 @@ class LocalModel:
         if version is None:
             version = max(served_versions(self._directory, config), default=1)
         path = self._directory / str(version) / (config.get("default_model_filename") or "model.py")
+        self._has_strategy = _strategy.is_active(path.parent, config, None)
         sys.modules.setdefault("triton_python_backend_utils", _backend)
         place, _, index = str(device).partition(":")
         self._imports = ModelImports(path)
@@ -149,13 +153,20 @@ class LocalModel:
             if tensor.dtype is BF16:
                 data = data.astype(BF16.storage)
             tensors.append(_backend.Tensor(name, data))
-        level = {LEVEL_PARAMETER: request.priority} if request.priority else {}
+        parameters = dict(request.parameters)
+        if request.priority:
+            parameters[LEVEL_PARAMETER] = request.priority
+        if self._has_strategy:
+            if self._config.levels:
+                parameters.setdefault(LEVEL_PARAMETER, self._config.default_level)
+            parameters.pop(ARRIVAL_PARAMETER, None)
+            parameters[ARRIVAL_PARAMETER] = time.monotonic_ns()
         built = _backend.InferenceRequest(
             self._config.name,
             tensors,
             request.outputs or self._config.outputs,
             timeout=round(request.timeout * 1e6),
-            parameters={**request.parameters, **level},
+            parameters=parameters,
         )
         built.cancelled = request.cancelled
         return built
@@ -164,17 +175,19 @@ class LocalModel:
         """Cuts the queue where Triton's dynamic batcher would."""
         config = self._config
         current: list[Any] = []
-        rows, last = 0, None
+        budget = _strategy.max_list_elements(config.parameters) if self._has_strategy else None
+        rows, elements, last = 0, 0, None
         for request in requests:
             shapes = {tensor.name(): tensor.shape() for tensor in request.inputs()}
             kind = {name: config.inputs[name].ragged or shape[1:] for name, shape in shapes.items()}
             size = next((shape[0] for shape in shapes.values() if shape), 1)
-            batches = config.dynamic_batching and rows + size <= config.max_batch_size
-            if current and not (batches and config.max_batch_size and kind == last):
+            added = sum(map(math.prod, shapes.values()))
+            fits = rows + size <= config.max_batch_size and elements + added <= (budget or math.inf)
+            if current and not (config.dynamic_batching and fits and kind == last):
                 yield current
-                current, rows = [], 0
+                current, rows, elements = [], 0, 0
             current.append(request)
-            rows, last = rows + size, kind
+            rows, elements, last = rows + size, elements + added, kind
         if current:
             yield current
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from .._tensors.batch import Batch
 from ..client import InferenceError
 from ..client._arrays import to_requests
 from ._difference import difference, parts_of
+from ._interruption import interrupted
 from ._local import LocalModel, Request
 from ._variant import find_instance, in_one_call
 
@@ -70,6 +72,37 @@ class Trial:
             raise AssertionError(f"{problem.text}.\nLikely cause: {self._cause(problem)}.")
         if self._instance and self._instance.engine.signature.options.allowed_lengths:
             self._compare_with_no_padding()
+
+    def compare_interrupted(self) -> bool:
+        """Returns whether the model can be paused at all."""
+        if not self._instance or len(self.answers) < 2:
+            return False
+        outer, inner = min(self.answers), max(self.answers)
+        answer, others = interrupted(self._model, self._requests[outer], self._requests[inner])
+        problems = [self._judge(outer, answer), *(self._judge(inner, each) for each in others)]
+        if others and (problem := next(filter(None, problems), None)):
+            raise AssertionError(
+                f"when a call is paused for another, {problem.text}.\nLikely cause: predict or the "
+                "network keeps a value of the call on self. Keep it in a local variable, or "
+                "remove tb.interruptible."
+            )
+        return bool(others)
+
+    def padding_to_skip(self) -> tuple[str, float] | None:
+        """A Hugging Face network that `tb.unpadded` would suit, and the share of its work on
+        these samples that is padding."""
+        modeling = sys.modules.get("transformers.modeling_utils")
+        if not (self._instance and modeling):
+            return None
+        from .._networks.unpadded import could_be_unpadded, first_called
+
+        with in_one_call(self._model, {}, self._watch) as stats:
+            requests = [self._requests[number] for number in self.answers]
+            net = first_called(modeling.PreTrainedModel, lambda: self._model.execute(requests))
+        if net is None or not stats.padding_elements or not could_be_unpadded(net):
+            return None
+        elements = stats.padding_elements + stats.real_elements
+        return type(net).__name__, stats.padding_elements / elements
 
     def _compare_with_no_padding(self) -> None:
         """With `allowed_lengths` a request is padded even alone, so that answer proves nothing."""

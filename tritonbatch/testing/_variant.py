@@ -37,7 +37,9 @@ def _replaced(model: LocalModel, settings: Mapping[str, str], **changes: Any) ->
     config = dataclasses.replace(
         config, parameters={**config.parameters, **settings, "metrics": "false"}
     )
-    variant = Instance(dataclasses.replace(original.definition, config=config, **changes), "")
+    variant = Instance(
+        dataclasses.replace(original.definition, config=config, **changes), original.args
+    )
     setattr(*holder, variant)
     try:
         yield variant

@@ -10,10 +10,6 @@ from typing import Any
 from ..._errors import ToolError
 from ..._strategy import FILE_NAME, is_ours, named_path
 
-# The request parameter that the strategy adds beside LEVEL_PARAMETER. It is the time at which the
-# strategy first saw the request, as an integer on the clock of `time.monotonic_ns`.
-ARRIVAL_PARAMETER = "triton_batch_arrived"
-
 # Where Triton looks for backends unless it is given --backend-directory.
 DEFAULT_BACKENDS = Path("/opt/tritonserver/backends")
 

@@ -47,7 +47,7 @@ class Batcher:
         hooks = Hooks(predict=predict, check=check, preprocess=preprocess, postprocess=postprocess)
         device = instance_device(args) if device is None else device
         definition = Definition(instance_config(args), hooks, inputs, outputs, options, device)
-        self._instance = Instance(definition, args.get("model_version", ""))
+        self._instance = Instance(definition, args)
         self._instance.finish_loading()
         self.device = self._instance.engine.device.name
 

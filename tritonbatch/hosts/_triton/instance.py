@@ -3,8 +3,10 @@
 import json
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ... import _strategy
 from ..._engine.definition import Definition
 from ..._engine.inline import run_inline
 from ..._engine.loop import Engine
@@ -36,11 +38,18 @@ def instance_device(args: Mapping[str, str]) -> Any:
 
 
 class Instance:
-    def __init__(self, definition: Definition, version: str) -> None:
-        self.definition = definition
-        config = definition.config
+    def __init__(self, definition: Definition, args: Mapping[str, str]) -> None:
+        self.definition, self.args = definition, args
+        config, version = definition.config, args.get("model_version", "")
+        _strategy.max_list_elements(config.parameters)
+        # Where the strategy is looked for, and the config in the form that it is judged by.
+        self._place = (
+            Path(args.get("model_repository", ""), version),
+            json.loads(args["model_config"]),
+            _strategy.running_backend(),
+        )
         log = ServerLog(config.name)
-        self._wire = wire = Wire(config, log)
+        self._wire = wire = Wire(config, log, _strategy.is_active(*self._place))
         self.engine = engine = Engine(definition, wire.server(), log)
         options = engine.signature.options
         self._reads_parameters = bool(
@@ -61,8 +70,11 @@ class Instance:
         exempt_loaded_objects()
         if not self.engine.device.is_asynchronous:
             keep_freed_memory()
-        for _, advice in self.definition.config.batching_advice():
-            self.engine.log.warning(advice)
+        advice = [text for _, text in self.definition.config.batching_advice()]
+        advice += filter(None, [_strategy.absence_advice(*self._place)])
+        advice += filter(None, [_strategy.budget_advice(self._place[1])])
+        for text in advice:
+            self.engine.log.warning(text)
         self.engine.log.info(f"batches run {self.engine.device.description}")
 
     def execute(self, handles: list[Any]) -> list[Any] | None:

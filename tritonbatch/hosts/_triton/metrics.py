@@ -20,7 +20,7 @@ _DESCRIPTIONS = {
     "elements_total": "Input elements computed, real or padding",
     "stage_seconds_total": "Time spent in each stage",
     "requests_total": "Requests computed, by priority level",
-    "wait_seconds_total": "Time from execute to a request's first call, by priority level",
+    "wait_seconds_total": "Time from a request's arrival to its first call, by priority level",
     "refusals_total": "Requests answered with an error, by code",
     "call_limit_elements": "The most elements in a call since memory ran out, or 0 for no limit",
 }

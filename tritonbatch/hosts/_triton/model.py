@@ -83,7 +83,7 @@ class Model:
         self.load()
         declared = (self.inputs, self.outputs, self.options, self.device)
         definition = Definition(instance_config(args), self._hooks(), *declared)
-        self._tritonbatch = Instance(definition, args.get("model_version", ""))
+        self._tritonbatch = Instance(definition, args)
         self._tritonbatch.finish_loading()
 
     def execute(self, requests: list[Any]) -> list[Any] | None:

@@ -15,11 +15,12 @@ import numpy as np
 from ... import _kernel
 from ..._engine.records import Outcome, Request, Server
 from ..._errors import ConfigError, Failure
-from ..._spec.config import ModelConfig
+from ..._spec.config import ARRIVAL_PARAMETER, ModelConfig
 from ..._spec.dtypes import BF16, BYTES
 from ..._tensors.arrays import torch_module
 from ..._tensors.device import Device
 
+_ARRIVAL_KEY = f'"{ARRIVAL_PARAMETER}":'
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -97,7 +98,8 @@ class Tensors:
 
 
 class Wire:
-    def __init__(self, config: ModelConfig, log: ServerLog) -> None:
+    def __init__(self, config: ModelConfig, log: ServerLog, has_strategy: bool) -> None:
+        self._has_strategy = has_strategy
         self._backend = backend()
         self._config = config
         self._log = log
@@ -153,14 +155,21 @@ class Wire:
                     inputs = {each.name(): each.as_numpy() for each in handle.inputs()}
                 else:
                     inputs = self._inputs(handle, device, outlive_execute)
-                parameters, wanted, timeout = _NOTHING, None, 0.0
+                parameters, wanted, arrived = _NOTHING, None, now
                 if outputs > 1 and 0 < len(names := handle.requested_output_names()) < outputs:
                     wanted = names
-                if with_parameters and (text := handle.parameters()) not in ("{}", ""):
-                    parameters = json.loads(text)
-                if outlive_execute and self._has_timeout:
-                    timeout = handle.timeout() / 1e6
-                requests.append(Request(handle, inputs, now, parameters, wanted, timeout))
+                text = handle.parameters() if with_parameters or self._has_strategy else ""
+                if with_parameters and text not in ("{}", ""):
+                    parameters = read = json.loads(text)
+                    read.pop(ARRIVAL_PARAMETER, None)
+                # The strategy's own value is the last parameter. A client's would come before it.
+                if (
+                    self._has_strategy
+                    and (stamp := text.rpartition(_ARRIVAL_KEY)[2][:-1]).isdigit()
+                ):
+                    arrived = min(int(stamp) / 1e9, now)
+                timeout = handle.timeout() / 1e6 if self._has_timeout else 0.0
+                requests.append(Request(handle, inputs, arrived, parameters, wanted, timeout))
                 continue
             except ValueError:
                 error = Failure(
