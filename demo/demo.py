@@ -16,7 +16,6 @@ import tritonclient.grpc as triton
 
 from tritonbatch._cli.tools.server import Server
 from tritonbatch._errors import ToolError
-from tritonbatch.client import Client
 
 HERE = Path(__file__).parent
 MODELS = HERE.parent / "model_repository"
@@ -44,6 +43,18 @@ def _watched(self, batch):
 
 TritonPythonModel.predict = _watched
 """
+# Added to another copy, so that an urgent request may pause a call between the network's layers.
+INTERRUPTIBLE = """
+
+_load = TritonPythonModel.load
+
+def _load_interruptible(self):
+    _load(self)
+    self.net = tb.interruptible(self.net)
+
+TritonPythonModel.load = _load_interruptible
+"""
+LEVELS = {"urgent": 1, "bulk": 3}
 
 
 def choose_model() -> tuple[str, Callable[[str], list[int]]]:
@@ -68,12 +79,15 @@ def copy_model(name: str, folder: Path, old: str, new: str) -> Path:
     return folder
 
 
+def token_input(rows: list[list[int]]) -> list[triton.InferInput]:
+    ids = np.array(rows, np.int64)
+    return [triton.InferInput("input_ids", ids.shape, "INT64").set_data_from_numpy(ids)]
+
+
 def show_batching(server: Server, calls: Path, rows: list[list[int]]) -> bool:
     def ask(row: list[int]) -> np.ndarray:
         with triton.InferenceServerClient(server.url("grpc").removeprefix("grpc://")) as client:
-            ids = triton.InferInput("input_ids", [1, len(row)], "INT64")
-            ids.set_data_from_numpy(np.array([row], np.int64))
-            return client.infer("batching", [ids]).as_numpy("embedding")
+            return client.infer("batching", token_input([row])).as_numpy("embedding")
 
     with ThreadPoolExecutor(len(rows)) as pool:
         together = list(pool.map(ask, rows))
@@ -92,35 +106,33 @@ def show_batching(server: Server, calls: Path, rows: list[list[int]]) -> bool:
 
 
 def show_priority(server: Server, rows: list[list[int]]) -> None:
-    levels = {"urgent": 1, "bulk": 3}
-    with Client(server.url("grpc"), "priority", "bulk", levels=levels) as client:
+    with triton.InferenceServerClient(server.url("grpc").removeprefix("grpc://")) as client:
 
-        def median_ms(priority: str) -> float:
+        def median_ms(priority: int) -> float:
             times = []
             for _ in range(5):
                 started = time.perf_counter()
-                client.infer({"input_ids": [rows[1]]}, priority)
+                client.infer("priority", token_input([rows[1]]), priority=priority)
                 times.append(1000 * (time.perf_counter() - started))
             return float(np.median(times))
 
         def flood() -> None:
-            for _ in range(1000):
-                if not enough.is_set():
-                    client.infer({"input_ids": [rows[4] * 3] * 32})
+            while not enough.is_set():
+                client.infer("priority", token_input([rows[4] * 3] * 32), priority=LEVELS["bulk"])
 
         enough = threading.Event()
         with ThreadPoolExecutor(4) as pool:
             floods = [pool.submit(flood) for _ in range(4)]
             try:
                 time.sleep(1)
-                waits = {priority: median_ms(priority) for priority in levels}
+                waits = {name: median_ms(priority) for name, priority in LEVELS.items()}
             finally:
                 enough.set()
         for each in floods:
             each.result()
     print("\nOne short request, while 128 rows of bulk work are in flight")
-    for priority, wait in waits.items():
-        print(f"  as {priority}: {wait:.0f} ms")
+    for name, wait in waits.items():
+        print(f"  as {name}, by client.infer(..., priority={LEVELS[name]}): {wait:.0f} ms")
 
 
 def main() -> int:
@@ -135,9 +147,15 @@ def main() -> int:
             file.write(WATCH)
         levels = "priority_levels: 3 default_priority_level: 2"
         preemptive = 'parameters { key: "scheduler" value { string_value: "preemptive" } }'
-        copy_model(name, Path(scratch, "priority"), block, f"{preemptive}\n{block} {levels}")
+        other = copy_model(
+            name, Path(scratch, "priority"), block, f"{preemptive}\n{block} {levels}"
+        )
+        with open(other / "1" / "model.py", "a") as file:
+            file.write(INTERRUPTIBLE if name == "embed" else "")
         print("Starting Triton ...", flush=True)
-        with Server(Path(scratch), flags=["--disable-auto-complete-config"]) as server:
+        with Server(
+            Path(scratch), flags=["--disable-auto-complete-config"], supply_strategy=True
+        ) as server:
             equal = show_batching(server, version / "calls", rows)
             show_priority(server, rows)
     print("\nTriton has stopped.")

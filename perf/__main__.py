@@ -30,6 +30,7 @@ SECTIONS = (
     "raw",
     "strategy",
     "priority",
+    "overload",
     "soak",
     "hosts",
 )

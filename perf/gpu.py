@@ -18,6 +18,7 @@ from tritonbatch._engine.loop import Engine
 from tritonbatch._engine.records import Request, Server
 from tritonbatch._spec.config import ModelConfig
 
+from . import gpu_minilm
 from .kernel import MASKED, numpy_loop, token_requests, torch_padding
 from .rounds import HEADING, Figure, rates, ratio
 
@@ -142,6 +143,6 @@ def encoder() -> Iterator[Figure]:
 if __name__ == "__main__":
     if REAL and not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU and a CUDA build of torch")
-    figures = [*round_trip(), *bandwidth(), *encoder()]
+    figures = [*round_trip(), *bandwidth(), *encoder(), *gpu_minilm.minilm(DEVICE)]
     print(torch.cuda.get_device_name(DEVICE) if REAL else "A dry run: the figures mean nothing.")
     print(table([HEADING, *(figure.cells() for figure in figures)]))

@@ -1,139 +1,170 @@
-"""Urgent requests among bulk work, starvation under a flood, and memory under overload."""
+"""Urgent requests among saturating bulk work. Callers send tritonclient's `priority=` only."""
 
-import re
-import statistics
+import itertools
+import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tritonclient.grpc as triton
-import urllib3
+from tritonclient.utils import np_to_triton_dtype
 
-from tritonbatch._cli.tools.perf_analyzer import Load, measure
-from tritonbatch._cli.tools.server import Server
-from tritonbatch.client import Client
+from .callers import Samples
+from .decoding import photos
+from .rounds import Figure, interleave, mixed_lengths, progress, ratio, sized
+from .serving import add_model, edit_model, serve, token_rows, workspace
 
-from .rounds import Figure, interleave, progress, ratio
-from .serving import add_model, input_file, memory, serve, token_rows, workspace
-
-SECONDS = 20
-(SHORT,), (LONG,) = token_rows([12]), token_rows([64])
-
-
-def probe(background: Load, level: int, gap: float) -> tuple[list[float], float]:
-    """Latencies in ms of short requests at random times, and the background's throughput."""
-    random = np.random.default_rng(0)
-    with Client(background.url, background.model, level) as client, ThreadPoolExecutor(64) as pool:
-
-        def latency() -> float:
-            started = time.perf_counter()
-            client.infer(SHORT)
-            return 1000 * (time.perf_counter() - started)
-
-        load = pool.submit(measure, [background], SECONDS)
-        end = time.monotonic() + SECONDS
-        time.sleep(2)
-        pending = []
-        while time.monotonic() < end - 2:
-            pending.append(pool.submit(latency))
-            time.sleep(random.exponential(gap))
-        return [each.result() for each in pending], load.result()[0].throughput
+URGENT, BULK = 1, 3
+SMALL_ROWS, TOKENS = 4, 64  # The size of the small peer's batches, and of an equal bulk row.
+BASELINE = "hand"
+LABELS = {
+    "interruptible": "preemptive and interruptible",
+    "slices": "preemptive",
+    "inline": "inline with max_list_elements",
+    "small": f"hand-written with max_batch_size {SMALL_ROWS}",
+}
 
 
-def totals(server: Server, model: str) -> Counter[str]:
-    time.sleep(1.5)  # for the last report
-    text = urllib3.request("GET", f"{server.url('metrics')}/metrics").data.decode()
-    found: Counter[str] = Counter()
-    for name, value in re.findall(rf'tritonbatch_(\w+)_total{{.*model="{model}".*}} (\S+)', text):
-        found[name] += float(value)
-    return found
+class Traffic(NamedTuple):
+    bulk: Samples
+    in_flight: int
+    urgent: Mapping[str, np.ndarray]
+    urgent_per_second: float
+    seconds: float
 
 
-def compare(server: Server, bulk: Path) -> Iterator[Figure]:
-    url = server.url("grpc")
-    measure([Load(url, "preemptive", bulk, 128, 3)], 3)
-    before = totals(server, "preemptive")
-    measure([Load(url, "preemptive", bulk, 128, 3)], 3)
-    change = totals(server, "preemptive") - before
-    rows = max(1, round(change["rows"] / change["calls"]))
-    add_model(
-        server.repository.parent, "small", "embed", "tokens.py", rows, 3, net="minilm", style="pad"
-    )
-    control = triton.InferenceServerClient(url.removeprefix("grpc://"))
-    control.load_model("small")
-    names = {
-        "preemptive": "preemptive",
-        "inline": "inline",
-        "small": f"hand-written with max_batch_size {rows}",
-    }
-    progress(f"   (about {4 * 3 * (SECONDS + 3)} s)")
-    loads = {name: Load(url, name, bulk, 128, 3) for name in ("hand", *names)}
-    found = interleave({n: lambda x=x: probe(x, 1, 0.25) for n, x in loads.items()}, 3)
-    p95 = {n: [float(np.percentile(each[0], 95)) for each in found[n]] for n in found}
-    rate = {n: [each[1] for each in found[n]] for n in found}
-    for name, label in names.items():
-        aimed = name == "preemptive"
-        figure = ratio(
-            f"urgent p95, times lower: {label}", p95["hand"], p95[name], 15 if aimed else None
+class Run(NamedTuple):
+    p95_ms: float
+    bulk_rate: float
+
+
+def inputs_of(sample: Mapping[str, np.ndarray]) -> list[Any]:
+    return [
+        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(
+            array
         )
-        figure.detail = (
-            f"{statistics.median(p95[name]):.0f} against {statistics.median(p95['hand']):.0f} ms"
-        )
-        yield figure
-        yield ratio(
-            f"bulk throughput kept: {label}", rate[name], rate["hand"], 0.85 if aimed else None
-        )
+        for name, array in sample.items()
+    ]
 
 
-def starvation(server: Server, urgent: Path) -> Figure:
-    before = totals(server, "preemptive")
-    waits, _ = probe(Load(server.url("grpc"), "preemptive", urgent, 64, 1), 3, 0.5)
-    change = totals(server, "preemptive") - before
-    bound = 1000 + 4 * 1000 * change["stage_seconds"] / change["calls"]  # max_wait_ms, 4 slices
-    detail = f"{max(waits):.0f} ms at worst over {len(waits)} requests; the bound is {bound:.0f} ms"
-    return Figure(
-        "lowest level under an urgent flood, in bounds", [max(waits) / bound], 1, True, detail
+def probe(url: str, model: str, traffic: Traffic, seed: int) -> Run:
+    """Urgent requests go out at seeded times, whether or not earlier ones have been answered."""
+    bulk = itertools.cycle([(inputs_of(each), *each.values()) for each in traffic.bulk])
+    finished: list[tuple[float, int]] = []  # When each bulk answer came, and its elements.
+    latencies: list[float] = []
+    errors, calls, enough = [], [], threading.Event()
+    free = threading.Semaphore(traffic.in_flight)
+
+    def send_bulk() -> None:
+        while free.acquire() and not enough.is_set():
+            inputs, array = next(bulk)
+
+            def answered(result: Any, error: Any, size: int = array.size) -> None:
+                if not enough.is_set():
+                    errors.extend(filter(None, [error]))
+                    finished.append((time.perf_counter(), size))
+                free.release()
+
+            calls.append(client.async_infer(model, inputs, answered, priority=BULK))
+
+    def send_urgent() -> None:
+        def answered(result: Any, error: Any, sent: float = time.perf_counter()) -> None:
+            errors.extend(filter(None, [error]))
+            latencies.append(1000 * (time.perf_counter() - sent))
+
+        client.async_infer(model, urgent, answered, priority=URGENT)
+
+    urgent, seconds = inputs_of(traffic.urgent), sized(traffic.seconds, 3)
+    count = round(seconds * traffic.urgent_per_second)
+    with triton.InferenceServerClient(url.removeprefix("grpc://")) as client:
+        sender = threading.Thread(target=send_bulk)
+        sender.start()
+        began = time.perf_counter() + 1
+        for moment in np.sort(np.random.default_rng(seed).uniform(0, seconds, count)):
+            time.sleep(max(0, began + moment - time.perf_counter()))
+            send_urgent()
+        while len(latencies) < count:
+            time.sleep(0.01)
+        enough.set()
+        free.release()
+        sender.join()
+        for call in calls:
+            call.cancel()
+        client.infer(model, urgent, priority=BULK)  # When this is answered, the model is idle.
+    if errors:
+        raise errors[0]
+    # Answers come in lumps. The slope through all of them does not depend on where a lump fell.
+    times, sizes = np.array([each for each in finished if each[0] > began]).T
+    return Run(float(np.percentile(latencies, 95)), float(np.polyfit(times, sizes.cumsum(), 1)[0]))
+
+
+def race(url: str, names: Sequence[str], traffic: Traffic, rounds: int) -> dict[str, list[Run]]:
+    progress(f"   ({', '.join(names)})")
+    for name in names:
+        if name in ("interruptible", "slices"):  # They learn their costs first.
+            probe(url, name, traffic._replace(seconds=traffic.seconds / 2), 99)
+    seeds = {name: itertools.count() for name in names}
+    return interleave(
+        {n: lambda n=n: probe(url, n, traffic, next(seeds[n])) for n in names}, rounds
     )
 
 
-def overload(server: Server, bulk: Path) -> Figure:
-    url = server.url("grpc")
-    capacity = measure([Load(url, "preemptive", bulk, 128, 3)], 3)[0].throughput
-    client = triton.InferenceServerClient(url.removeprefix("grpc://"))
-    ids = triton.InferInput("input_ids", [1, 64], "INT64").set_data_from_numpy(LONG["input_ids"])
-    answers: Counter[bool] = Counter()
-    calls, sizes = [], []
-    started = time.monotonic()
-    for mark in (20, 60):  # the queue is full well before the first
-        while (elapsed := time.monotonic() - started) < mark:
-            while len(calls) < 10 * capacity * elapsed:
-                calls.append(
-                    client.async_infer(
-                        "preemptive", [ids], lambda result, error: answers.update([not error])
-                    )
-                )
-            time.sleep(0.005)
-        sizes.append(sum(memory(server)))
-    detail = f"{answers[True]:,} answered and {answers[False]:,} shed; {sizes[1] >> 20} MiB"
-    for call in calls:
-        call.cancel()
-    return Figure(
-        "memory at ten times overload, 60 s against 20 s", [sizes[1] / sizes[0]], 1.02, True, detail
+def compare(
+    work: str, ours: list[Run], peer: list[Run], targets: tuple[float, float] | None = None
+) -> Iterator[Figure]:
+    (our_p95, our_rate), (peer_p95, peer_rate) = (
+        map(list, zip(*r, strict=True)) for r in (ours, peer)
     )
+    lower, kept = targets or (None, None)
+    figure = ratio(f"{work}: urgent p95, times lower", peer_p95, our_p95, lower)
+    figure.detail = f"{np.median(our_p95):.0f} against {np.median(peer_p95):.0f} ms"
+    yield figure
+    yield ratio(f"{work}: bulk throughput", our_rate, peer_rate, kept)
+
+
+def add_interruptible(home: Any, example: str, **settings: Any) -> None:
+    add_model(home, "interruptible", example, levels=3, scheduler="preemptive", **settings)
+    hook = "    def predict("
+    added = "        self.net = tb.interruptible(self.net)\n\n"
+    first = "    def check(" if example == "embed" else hook
+    edit_model(home, "interruptible", "1/model.py", first, added + first)
+
+
+def text() -> Iterator[Figure]:
+    with workspace() as home:
+        for name, rows in ((BASELINE, 64), ("small", SMALL_ROWS)):
+            add_model(home, name, "embed", "tokens.py", rows, 3, net="minilm", style="pad")
+        add_model(home, "inline", "embed", rows=64, levels=3, max_list_elements=SMALL_ROWS * TOKENS)
+        add_model(home, "slices", "embed", rows=64, levels=3, scheduler="preemptive")
+        add_interruptible(home, "embed", rows=64)
+        (urgent,) = token_rows([12])
+        with serve(home, supply_strategy=True) as server:
+            for kind, lengths in (("equal", [TOKENS]), ("mixed", mixed_lengths(128))):
+                equal = kind == "equal"
+                names = [name for name in (BASELINE, *LABELS) if equal or name != "slices"]
+                traffic = Traffic(token_rows(lengths), 128, urgent, 3, 12)
+                found = race(server.url("grpc"), names, traffic, 4 if equal else 2)
+                targets = {"interruptible": (30, 0.88), "slices": (15, 0.85)} if equal else {}
+                for name in names[1:]:
+                    work = f"MiniLM, {kind} lengths, {LABELS[name]}, against hand-written batching"
+                    yield from compare(work, found[name], found[BASELINE], targets.get(name))
+                work = f"MiniLM, {kind} lengths, {LABELS['inline']}, against {LABELS['small']}"
+                yield from compare(work, found["inline"], found["small"], (1, 0.95))
+
+
+def images() -> Iterator[Figure]:
+    with workspace() as home:
+        add_model(home, BASELINE, "image_class", "image.py", 32, 3, style="batch")
+        add_interruptible(home, "image_class", rows=32)
+        files = [{"image": np.array([[file]], object)} for file in photos(8)]
+        with serve(home, supply_strategy=True) as server:
+            traffic = Traffic(files, 64, files[0], 1, 18)
+            found = race(server.url("grpc"), (BASELINE, "interruptible"), traffic, 2)
+    work = f"JPEGs into ResNet-50, {LABELS['interruptible']}, against hand-written batching"
+    yield from compare(work, found["interruptible"], found[BASELINE], (10, 0.85))
 
 
 def run() -> Iterator[Figure]:
-    with workspace() as home:
-        add_model(home, "hand", "embed", "tokens.py", 64, 3, net="minilm", style="pad")
-        add_model(home, "inline", "embed", rows=64, levels=3)
-        add_model(home, "preemptive", "embed", rows=64, levels=3, scheduler="preemptive")
-        with serve(home) as server:
-            bulk, urgent = (
-                input_file(home, server.url("grpc"), "hand", [each]) for each in (LONG, SHORT)
-            )
-            yield from compare(server, bulk)
-            yield starvation(server, urgent)
-            yield overload(server, bulk)
+    yield from text()
+    yield from images()

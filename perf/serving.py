@@ -77,9 +77,11 @@ def add_unwrapped(home: Path, name: str, example: str) -> None:
     edit_model(home, name, "1/model.py", "tb.unpadded(", "(")
 
 
-def serve(home: Path) -> Server:
+def serve(home: Path, supply_strategy: bool = False) -> Server:
     flags = ["--disable-auto-complete-config", "--model-control-mode=explicit", "--load-model=*"]
-    return Server(home / "models", flags=[*flags, "--exit-timeout-secs=2"])
+    return Server(
+        home / "models", flags=[*flags, "--exit-timeout-secs=2"], supply_strategy=supply_strategy
+    )
 
 
 def token_rows(lengths: Sequence[int]) -> list[dict[str, np.ndarray]]:

@@ -12,6 +12,7 @@ from collections import defaultdict
 import numpy as np
 
 import tritonbatch as tb
+from tritonbatch._current import current
 from tritonbatch._engine.definition import Definition, Hooks
 from tritonbatch._engine.inline import run_inline
 from tritonbatch._engine.loop import Engine
@@ -75,6 +76,8 @@ class Simulation:
         if len(x) > self.options.max_rows or x.size > (self.options.max_elements or x.size):
             self.violations.append(f"a call of shape {x.shape} broke a budget")
         self.meanwhile()
+        if current.call.pauses:
+            current.call.pauses.between_layers()  # As `tb.interruptible` does.
         if RAISES in x:
             raise ValueError
         if REFUSED in x:

@@ -109,3 +109,20 @@ def test_an_input_that_is_not_ragged_is_never_padded(local, hook):
     model = local("x FP32 [-1]; w FP32 [-1] allow_ragged_batch: false", "y FP32 [1]", body + hook)
     results = model.execute([{"x": [[1]], "w": np.ones((1, 2 + n % 3))} for n in range(60)])
     assert [result["y"].item() for result in results] == [1] * 60
+
+
+def test_an_unpadded_network_tells_the_planner_and_the_budgets_still_hold(local):
+    body = """
+    inputs, options = {"x": tb.Input(mask="m")}, tb.Options(max_elements=64)
+    def load(self):
+        from transformers import BertConfig, BertModel
+        config = BertConfig(num_hidden_layers=1, hidden_size=12, intermediate_size=8, vocab_size=9)
+        self.net = tb.unpadded(BertModel(config).eval())
+    def predict(self, batch):
+        note(batch)
+        return {"y": self.net(batch["x"], batch["m"]).pooler_output}
+    """
+    model = local("x INT64 [-1]", "y FP32 [12]", body)
+    model.execute([{"x": [1] * length} for length in (30, 2, 3, 4)])
+    assert model.model._tritonbatch.engine.planner.costs.skips_padding
+    assert sorted(call["x"] for call in model.calls()) == [[1, 30], [3, 4]]

@@ -17,9 +17,9 @@ from harness import SERVER_FLAGS, Triton, model_files, until, write_model
 
 from tritonbatch import _strategy
 from tritonbatch._cli.tools.server import Server, embedded_root
-from tritonbatch._cli.tools.strategy import ARRIVAL_PARAMETER, library, write_copy
+from tritonbatch._cli.tools.strategy import library, write_copy
 from tritonbatch._errors import ConfigError
-from tritonbatch._spec.config import LEVEL_PARAMETER
+from tritonbatch._spec.config import ARRIVAL_PARAMETER, LEVEL_PARAMETER
 
 LEVELS = "priority_levels: 3 default_priority_level: 2"
 SEQUENCES = "sequence_batching { oldest { max_candidate_sequences: 2 } }"

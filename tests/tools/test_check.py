@@ -443,3 +443,35 @@ def test_each_local_model_sees_the_modules_beside_it_and_leaves_none_behind(tmp_
     with LocalModel(tmp_path / "2") as two, LocalModel(tmp_path / "3") as three:
         assert [each.infer({"x": 1})["y"].item() for each in (two, three, two)] == [2, 3, 2]
     assert (sys.path, "utils" in sys.modules) == (path, False)
+
+
+HUGGING_FACE = """
+inputs = {"x": tb.Input(mask="m", bounds=(0, 99))}
+def load(self):
+    from transformers import BertConfig, BertModel
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 100}
+    self.net = %s(BertModel(BertConfig(num_hidden_layers=2, **sizes)).eval())
+def predict(self, batch):
+    %s = batch["m"]
+    hidden = self.net(batch["x"], batch["m"]).last_hidden_state
+    return {"y": hidden[:, 0] * %s.sum(1, keepdim=True)}
+"""
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "place", "status", "words"),
+    [
+        ("", "mask", 0, "55% of the work of BertModel is padding"),
+        ("(lambda net: tb.interruptible(tb.unpadded(net)))", "mask", 0, "paused for another"),
+        (
+            "(lambda net: tb.unpadded(tb.interruptible(net)))",
+            "self.mask",
+            1,
+            "value of the call on self",
+        ),
+    ],
+)
+def test_it_offers_unpadded_and_pauses_on_purpose(command, tmp_path, wrapper, place, status, words):
+    body = HUGGING_FACE % (wrapper, place, place)
+    found, text = check(command, tmp_path, "x INT64 [-1]", "y FP32 [8]", body)
+    assert (found, words in text, "is padding" in text) == (status, True, not wrapper), text

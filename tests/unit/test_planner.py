@@ -101,3 +101,39 @@ def test_slices_find_their_length_despite_noise():
             rows.append(shape[0])
         assert rows[0] == 1
         assert 2 <= sum(rows[100:]) / 200 <= 6, seed  # seven fixed costs hold three rows
+
+
+def serve_unpadded(truth, batches=40):
+    """The calls for each batch of a model that `tb.unpadded` takes part in, and its last cost."""
+    draw, planner, counts = random.Random(0), Planner(tb.Options(), 32), []
+    for _ in range(batches):
+        items = mixed(draw)
+        calls = shapes(planner.plan(items, TOKENS), items)
+        for load in calls:
+            planner.costs.observe(load, truth.seconds(load) * draw.uniform(0.92, 1.08), True)
+        counts.append(len(calls))
+    return counts[15:]
+
+
+def test_it_stops_cutting_once_padding_is_free():
+    assert set(serve_unpadded(Cost(8e-3, 3e-4, padding_is_free=True))) == {1}
+
+
+def test_it_still_cuts_where_small_calls_are_faster_or_something_else_pays_for_padding():
+    assert min(serve_unpadded(Cost(3e-3, 3e-4, crowding=3e-7, padding_is_free=True))) > 1
+    assert min(serve_unpadded(CPU)) > 1
+
+
+def test_a_model_that_pauses_gets_longer_calls_that_leave_memory_for_an_urgent_one():
+    def settled_rows(gap, options):
+        planner = Planner(options, 64)
+        for _ in range(71):
+            planner.observe_gap(gap)
+            load = shapes(planner.slices(items, TOKENS, interruptible=True), items)[0]
+            planner.costs.observe(load, truth.seconds(load))
+        return load.rows
+
+    truth, items = Cost(10e-3, 3e-4), [SimpleNamespace(count=1, size=(64,))] * 128
+    assert settled_rows(1.0, tb.Options()) == 3
+    assert settled_rows(0.05, tb.Options()) == 15
+    assert settled_rows(0.05, tb.Options(max_elements=8 * 64)) == 6

@@ -166,7 +166,7 @@ class _Image(Decoder):
         pixels, mode = self._pixels(opened, data, size)
         if size:
             pixels = _resized(pixels, size, self._resample)
-        pixels = in_srgb(pixels, mode, opened.info)
+        pixels = in_srgb(pixels[..., :3] if mode == "RGB" else pixels, mode, opened.info)
         pixels = np.flip(pixels.swapaxes(0, 1) if swap else pixels, flips)
         original = (width, height) if swap else (height, width)
         return Decoded(np.ascontiguousarray(pixels.transpose(2, 0, 1)), {"size": original})
@@ -182,7 +182,11 @@ class _Image(Decoder):
             try:
                 if opened.mode == "RGB":
                     width, height = opened.size
-                    return self._turbo.decode_jpeg(data, min_height=height, min_width=width), "RGB"
+                    space = "RGBX" if size else "RGB"  # Four channels are resized twice as fast.
+                    pixels = self._turbo.decode_jpeg(
+                        data, space, min_height=height, min_width=width
+                    )
+                    return pixels, "RGB"
                 # Only to find damage, which Pillow would paint over in grey.
                 space = "GRAY" if opened.mode == "L" else "CMYK"
                 self._turbo.decode_jpeg(data, space, min_height=1, min_width=1)

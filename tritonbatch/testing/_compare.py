@@ -95,12 +95,15 @@ class Comparison:
     def on_generated(self, lengths: Sequence[int] | None = None) -> str:
         sizes = lengths or _LENGTHS
         trial = self._generated(sizes)
-        if fault := _fault_in(trial):
-            longer = None if lengths else self._longer_lengths(fault)
-            if longer:
+        if first := _fault_in(trial):
+            faults = [first]
+            if longer := None if lengths else self._longer_lengths(faults):
                 sizes, trial = longer, self._generated(longer)
-            if not longer or _fault_in(trial):
-                raise AssertionError(fault if trial.wrong_outputs else f"{fault}\n{_ADVICE}")
+            if last := _fault_in(trial):
+                # The first input may be too short for the model, and the last too long.
+                faults = [first, last if longer else faults[-1]]
+                text = "\nWith much longer input, ".join(dict.fromkeys(faults))
+                raise AssertionError(text if trial.wrong_outputs else f"{text}\n{_ADVICE}")
         # If a hook makes rows of one shape from all these sizes, it has nothing to pad.
         self._compare(trial, must_pad=self._model._config.has_ragged_input or lengths is not None)
 
@@ -122,14 +125,17 @@ class Comparison:
         samples = generate(self._model._config, sizes, self._inputs, **kind)
         return Trial(self._model, samples, self._tolerance)
 
-    def _longer_lengths(self, fault: str) -> list[int] | None:
-        """Lengths that the model accepts, if all that it needs is longer input."""
-        if self._report:
-            self._report(fault)
+    def _longer_lengths(self, faults: list[str]) -> list[int] | None:
+        """Lengths that the model accepts, if it only needs longer input. Adds to `faults`."""
         axes = max(self._axes, default=0)
-        for least in _LEAST_SIZES:
-            if 1 < least**axes < _MOST_ELEMENTS and self._generated([least]).answers:
+        sizes = [least for least in _LEAST_SIZES if 1 < least**axes < _MOST_ELEMENTS]
+        if sizes and self._report:
+            self._report(faults[0])
+        for least in sizes:
+            probe = self._generated([least])
+            if probe.answers:
                 return [least + least * (length - min(_LENGTHS)) // 26 for length in _LENGTHS]
+            faults.append(f"sample 0 fails even alone: {probe.failures[0]}")
         return None
 
     def _compare(self, trial: Trial, must_pad: bool) -> None:

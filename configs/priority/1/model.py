@@ -8,7 +8,9 @@ class TritonPythonModel(tb.Model):
 
     def load(self):
         torch.manual_seed(0)
-        self.net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
+        net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
+        # An urgent call may now run between two layers, so predict must keep nothing on self.
+        self.net = tb.interruptible(net)
 
     def predict(self, batch):
         return {"embedding": (self.net(batch["input_ids"]) * batch["mask"][..., None]).sum(1)}
