@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 import tritonbatch as tb
-from tritonbatch.decode._image import usable_cores
+from tritonbatch.decode._base import usable_cores
 
 from .rounds import Figure, rates, ratio
 

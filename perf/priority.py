@@ -127,8 +127,7 @@ def add_interruptible(home: Any, example: str, **settings: Any) -> None:
     add_model(home, "interruptible", example, levels=3, scheduler="preemptive", **settings)
     hook = "    def predict("
     added = "        self.net = tb.interruptible(self.net)\n\n"
-    first = "    def check(" if example == "embed" else hook
-    edit_model(home, "interruptible", "1/model.py", first, added + first)
+    edit_model(home, "interruptible", "1/model.py", hook, added + hook)
 
 
 def text() -> Iterator[Figure]:

@@ -5,6 +5,7 @@ import itertools
 import logging
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -138,3 +139,23 @@ def deploy(request, _recent):
         yield request.getfixturevalue("local")
     else:
         yield from _serving(request.getfixturevalue("triton"), _recent, request.param)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `tritonbatch` in this process, in an empty folder. Returns its status and output."""
+    from tritonbatch._cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*words):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        text = "".join(capsys.readouterr())
+        assert "Traceback" not in text
+        return status, text
+
+    return run

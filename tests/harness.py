@@ -63,7 +63,7 @@ def model_files(
 ):
     lines = ['backend: "python"', f"max_batch_size: {max_batch_size}"]
     lines += [_tensor("input", spec.strip()) for spec in inputs.split(";")]
-    lines += [_tensor("output", spec.strip()) for spec in outputs.split(";")]
+    lines += [_tensor("output", spec.strip()) for spec in outputs.split(";") if spec]
     if batching is not None:
         lines.append(f"dynamic_batching {{ {batching} }}")
     if "instance_group" not in extra:

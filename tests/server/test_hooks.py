@@ -390,3 +390,23 @@ def test_a_check_that_returns_false_does_not_let_the_request_pass(local):
     body = "def check(self, request): return False\ndef predict(self, b): return {'y': b['x']}"
     (result,) = local("x FP32 [1]", "y FP32 [1]", body).execute([{"x": [1]}])
     failed(result, "INTERNAL", "check returned a bool", "tb.RequestError")
+
+
+@pytest.mark.parametrize(
+    "read", ["body.split(',')", "body.decode().split(',')", "body.split(b',')"]
+)
+def test_a_script_gets_text_in_the_form_it_was_written_for(tmp_path, read):
+    functions = f"""
+        steps = []
+        def pre_model_fn(model_dir): steps.append("before")
+        def model_warmup_fn(model_dir, model): steps.append(model(2))
+        def input_fn(body, content_type): return torch.tensor([list(map(int, {read}))])
+        def output_fn(prediction, accept): return json.dumps([steps, prediction.tolist()])
+        """
+    with LocalModel(write_model(tmp_path / "m", *script_files(functions))) as model:
+        csv = {"content_type": "text/csv"}
+        good, bad = model.execute(
+            [Request({"body": each}, parameters=csv) for each in ("1,2", "x")]
+        )
+    assert json.loads(good["answer"].item()) == [["before", 4], [[2, 4]]]
+    failed(bad, "INVALID_ARG", "ValueError")

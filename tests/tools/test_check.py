@@ -11,6 +11,7 @@ import tritonclient.grpc as grpc
 from harness import calls_in, model_files, until, write_model
 
 from tritonbatch._cli.tools import environment
+from tritonbatch._cli.tools.server import Server
 from tritonbatch._spec.config import ModelConfig
 from tritonbatch.testing import LocalModel, assert_batched_equals_alone
 from tritonbatch.testing._samples import read_samples
@@ -475,3 +476,49 @@ def test_it_offers_unpadded_and_pauses_on_purpose(command, tmp_path, wrapper, pl
     body = HUGGING_FACE % (wrapper, place, place)
     found, text = check(command, tmp_path, "x INT64 [-1]", "y FP32 [8]", body)
     assert (found, words in text, "is padding" in text) == (status, True, not wrapper), text
+
+
+def test_a_network_that_cannot_be_padded_is_offered_ragged_false(command, tmp_path):
+    body = """
+    inputs = {"x": tb.Input(mask="m", ragged=%s)}
+    def predict(self, batch):
+        blurred = torch.nn.functional.avg_pool2d(batch["x"][:, None] + 1, 3, 1, 1)[:, 0]
+        return {"y": (blurred * batch["m"]).sum((1, 2))}
+    """
+    status, text = check(command, tmp_path, "x FP32 [-1, -1]", "y FP32 [1]", body % None)
+    assert (status, '"x": tb.Input(ragged=False)' in text, "Convolutions" in text) == (1, 1, 1)
+    assert check(command, tmp_path, "x FP32 [-1, -1]", "y FP32 [1]", body % False)[0] == 0
+
+
+@pytest.mark.parametrize(("value", "status"), [("x.sum(1)", 0), ("x.mean(1)", 1)])
+@pytest.mark.parametrize("kind", ["join", "trim"])
+def test_joined_and_trimmed_models_are_checked_too(command, tmp_path, kind, value, status):
+    declared, inputs, rows = {
+        "join": (
+            "tb.Input()}, tb.Options(join='stack')",
+            "x FP32 [-1] allow_ragged_batch: false",
+            0,
+        ),
+        "trim": ("tb.Input(trim='m')}, tb.Options()", "x FP32 [16]; m INT64 [16]", 8),
+    }[kind]
+    body = f"inputs, options = {{'x': {declared}\ndef predict(s, b): x = b['x']; return {{'y': {value}}}"
+    found, text = check(command, tmp_path, inputs, "y FP32 [1]", body, max_batch_size=rows)
+    assert (found, "warnings: 0" in text) == (status, True), text
+
+
+def test_a_model_with_no_config_file_is_told_to_write_one(command, tmp_path):
+    body = """
+    options = tb.Options(arrays="numpy")
+    @staticmethod
+    def auto_complete_config(config):
+        config.set_max_batch_size(4)
+        config.add_input({"name": "x", "data_type": "TYPE_FP32", "dims": [-1]})
+        config.add_output({"name": "y", "data_type": "TYPE_FP32", "dims": [1]})
+        return config
+    def predict(self, batch): pass
+    """
+    folder = write_model(tmp_path / "models" / "m", *model_files("x FP32 [1]", "", body))
+    (folder / "config.pbtxt").unlink()
+    assert "Write it, since auto_complete_config" in command("check", folder)[1]
+    with Server(tmp_path / "models") as server:
+        until(lambda: "so write a config.pbtxt" in server.log)

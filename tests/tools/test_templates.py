@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import soundfile
 from harness import GATHER, ROOT, Served
 from PIL import Image
 
@@ -126,3 +127,59 @@ def test_the_demo(hub, tmp_path, monkeypatch):
     assert ran.stdout.count("  equal") == 8
     assert ran.stdout.split("ran as:")[1].partition("\n")[0].count("[") < 8
     assert "as urgent" in ran.stdout
+
+
+def test_rerank_gives_the_scores_of_each_pair_alone(example):
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    net = AutoModelForSequenceClassification.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    lists = [TEXTS * 10, TEXTS[1:2], []]
+    query = "Where did Ada live?"
+    answers = equal_alone(
+        example("rerank"), [{"query": query, "passages": [each]} for each in lists]
+    )
+    alone = [net(**tokenizer(query, text, return_tensors="pt")).logits.item() for text in TEXTS]
+    for answer, expected in zip(answers, (alone * 10, alone[1:2], []), strict=True):
+        np.testing.assert_allclose(answer["scores"], [expected], atol=1e-4)
+
+
+def test_the_answer_is_found_in_a_late_window_of_a_long_document(example):
+    from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    question, fact = "Where did Ada Lovelace live?", "Ada Lovelace lived in São Paulo."
+    documents = [f"{'The ship left at dawn. ' * 70}{fact}", fact]
+    answers = equal_alone(
+        example("answer"), [{"question": question, "document": d} for d in documents]
+    )
+    encoded = AutoTokenizer.from_pretrained(name)(question, fact, return_tensors="pt")
+    found = AutoModelForQuestionAnswering.from_pretrained(name)(encoded["input_ids"])
+    first, last = (encoded.token_to_chars(int(each.argmax())) for each in found.to_tuple())
+    assert [each["answer"].item().decode() for each in answers] == [
+        fact[first.start : last.end]
+    ] * 2
+
+
+def test_transcribe_gives_the_text_of_each_window_alone(example):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    speech, rate = soundfile.read(ROOT / "tests" / "data" / "speech.flac", dtype="float32")
+    long = np.concatenate([speech, np.zeros(30 * rate - len(speech), np.float32), speech[:rate]])
+    files = [io.BytesIO(), io.BytesIO()]
+    soundfile.write(files[0], long, rate, format="FLAC")
+    soundfile.write(files[1], np.stack([speech] * 2, 1), rate, format="WAV")
+    answers = example("transcribe").execute([{"audio": each.getvalue()} for each in files])
+    net = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    processor = WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    whole, start = (
+        processor.decode(net.generate(features, language="en", task="transcribe")[0], True)
+        for part in (speech, speech[:rate])
+        for features in [processor(part, sampling_rate=rate, return_tensors="pt").input_features]
+    )
+    assert [each["text"].item().decode() for each in answers] == [
+        (whole + start).strip(),
+        whole.strip(),
+    ]
+    assert "morning" in whole.lower()

@@ -9,8 +9,10 @@ import argparse
 import contextlib
 import logging
 import math
+import os
 import re
 import signal
+import sys
 import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -204,6 +206,10 @@ def run(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     check = _Check(options)
     directory = options.directory
-    check.model(directory.parent if directory.name == "config.pbtxt" else directory)
+    sys.path.insert(0, here := os.getcwd())  # A server that is started here imports from it too.
+    try:
+        check.model(directory.parent if directory.name == "config.pbtxt" else directory)
+    finally:
+        sys.path.remove(here)
     print(f"errors: {check.counts['error']}, warnings: {check.counts['warning']}")
     return 1 if check.counts["error"] else 0

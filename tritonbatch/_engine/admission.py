@@ -1,7 +1,7 @@
 """Checks each request by itself, before it may share anything with another."""
 
 import functools
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 from .._errors import Failure, OutputError, RequestError
@@ -10,10 +10,11 @@ from .._spec.fields import InputField
 from .._spec.signature import Signature
 from .._tensors.batch import hook_argument
 from .._tensors.device import Device
-from .._tensors.layout import Layout, default_for
+from .._tensors.layout import Layout, Verdict, default_for
 from .definition import Hooks
 from .isolation import FATAL, Isolator
 from .records import Group, Outcome, Request, Rows, failures
+from .trimming import Trimmer
 
 
 class Admission:
@@ -28,10 +29,13 @@ class Admission:
         self._layout = Layout(signature.received)
         self._group = Group(self._layout)
         self._optional = [field for field in signature.received if field.default is not None]
-        self._group_by = signature.options.group_by
+        self._group_by = signature.grouping_parameters
+        self._trimmer = Trimmer(signature) if signature.trims or signature.grouping_inputs else None
         # With no config and no hook to make the inputs, the declarations say which are needed.
-        self._undescribed = not (signature.received or hooks.read or hooks.preprocess)
-        self._completes = bool(self._optional or self._undescribed or not signature.batched)
+        self._undescribed = not (
+            signature.received or hooks.read or hooks.fan_out or hooks.preprocess
+        )
+        self._completes = bool(self._optional or self._undescribed or signature.adds_row_axis)
 
     def check(self, requests: list[Request]) -> list[Outcome]:
         """An outcome for each request: its rows, or its error."""
@@ -51,14 +55,32 @@ class Admission:
                 candidates.append(rows)
             except RequestError as error:
                 refused += failures([request], "INVALID_ARG", str(error))
-        sent = [rows.inputs for rows in candidates]
-        if self._signature.received:
-            verdicts = self._device.inspect(self._layout, sent)
-        else:
-            verdicts = list(map(count_rows, sent))
-        return [*refused, *map(self._outcome, candidates, verdicts)]
+        if self._trimmer:
+            return [*refused, *map(self._divided, candidates)]
+        verdicts = self._verdicts(candidates)
+        return refused + [
+            self._refusal(rows, verdict) or self._accepted(rows, (rows,))
+            for rows, verdict in zip(candidates, verdicts, strict=True)
+        ]
 
-    def _outcome(self, rows: Rows, verdict: tuple[int, tuple[int, ...]] | str) -> Outcome:
+    def _verdicts(self, rows: list[Rows]) -> list[Verdict]:
+        sent = [each.inputs for each in rows]
+        if self._signature.received:
+            return self._device.inspect(self._layout, sent)
+        return list(map(count_rows, sent))
+
+    def _divided(self, rows: Rows) -> Outcome:
+        """The outcome of a request whose rows may differ in their real sizes or their group."""
+        assert self._trimmer
+        try:
+            runs = self._trimmer.divide(rows)
+        except RequestError as error:
+            return Outcome(rows.request, error=Failure("INVALID_ARG", str(error)))
+        refusals = filter(None, map(self._refusal, runs, self._verdicts(runs)))
+        return next(refusals, None) or self._accepted(rows, runs)
+
+    def _refusal(self, rows: Rows, verdict: Verdict) -> Outcome | None:
+        """The request's error, if the verdict is one. If not, the rows get their size and group."""
         request = rows.request
         if isinstance(verdict, str):
             return Outcome(request, error=Failure("INVALID_ARG", verdict))
@@ -69,15 +91,20 @@ class Admission:
         if self._group_by or self._layout.exact_axes:
             sent = request.parameters
             settings = [(key, type(sent[key]), sent[key]) for key in self._group_by if key in sent]
-            rows.group = Group(self._layout, tuple(settings), self._layout.exact_sizes(rows.size))
-        if self._hooks.check:
-            return self._isolator.alone("check", request, functools.partial(self._ask_hook, rows))
-        return Outcome(request, None, None, None, (rows,))
+            exact_sizes = self._layout.exact_sizes(rows.size)
+            rows.group = Group(self._layout, (*rows.group.settings, *settings), exact_sizes)
+        return None
 
-    def _ask_hook(self, rows: Rows) -> Outcome:
+    def _accepted(self, whole: Rows, runs: Sequence[Rows]) -> Outcome:
+        if self._hooks.check:
+            ask = functools.partial(self._ask_hook, whole, runs)
+            return self._isolator.alone("check", whole.request, ask)
+        return Outcome(whole.request, None, None, None, runs)
+
+    def _ask_hook(self, rows: Rows, runs: Sequence[Rows]) -> Outcome:
         assert self._hooks.check
         sent = rows.inputs
-        if not self._signature.batched:
+        if self._signature.adds_row_axis:
             sent = {name: value[0, ...] for name, value in sent.items()}
         verdict = self._hooks.check(hook_argument(sent, rows.request.parameters))
         if verdict is not None:  # False or a message must not pass for consent.
@@ -85,7 +112,7 @@ class Admission:
                 f"check returned a {type(verdict).__name__}, expected None. "
                 "To refuse a request, raise tb.RequestError"
             )
-        return Outcome(rows.request, next_rows=(rows,))
+        return Outcome(rows.request, next_rows=runs)
 
     def _level(self, request: Request) -> int:
         """The level as Triton reads `priority`, with 0 standing for the default."""
@@ -102,8 +129,8 @@ class Admission:
 
     def _completed(self, sent: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs with a row axis, and with the defaults of those that were left out."""
-        batched = self._signature.batched
-        inputs = {name: value if batched else value[None] for name, value in sent.items()}
+        adds_axis = self._signature.adds_row_axis
+        inputs = {name: value[None] if adds_axis else value for name, value in sent.items()}
         count = next((len(value) for value in inputs.values() if getattr(value, "ndim", 1)), 1)
         for field in self._optional:
             if field.name not in inputs:
@@ -129,7 +156,7 @@ class Admission:
         return found.pop() if found else (0,) * len(field.axes)
 
 
-def count_rows(inputs: Mapping[str, Any]) -> tuple[int, tuple[int, ...]] | str:
+def count_rows(inputs: Mapping[str, Any]) -> Verdict:
     """A verdict in the kernel's form, for inputs that no config describes."""
     counts = {name: len(value) for name, value in inputs.items()}
     if len(set(counts.values())) != 1:

@@ -5,19 +5,22 @@ takes it out responds, and any later outcome for it is dropped.
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
+from .._errors import Failure
 from .records import Outcome, Request, Rows
-from .responses import Part
+from .responses import Part, ResponseBuilder
 from .stats import Stats
 
 
 class Assembler:
-    def __init__(self, build: Callable[[Request, list[Part]], Outcome], stats: Stats) -> None:
-        self._build = build
+    def __init__(self, builder: ResponseBuilder, max_fan_out: int, stats: Stats) -> None:
+        self._builder = builder
+        self._max_fan_out = max_fan_out
         self._stats = stats
         self._rows_left: dict[Request, int] = {}
         self._parts: dict[Request, list[Part]] = {}
+        self._rows_made: dict[Request, int] = {}  # By fan-out.
         self._closing = threading.Lock()
 
     def open(self, requests: list[Request]) -> None:
@@ -39,30 +42,50 @@ class Assembler:
         """Responds to the requests that these outcomes finish. Returns the rows still to do."""
         unfinished: list[Rows] = []
         for outcome in outcomes:
-            request, rows = outcome.request, outcome.rows
-            if outcome.error:
-                self._close(outcome, respond)
-                continue
-            with self._closing:
-                if request not in self._rows_left:
-                    continue
-                left = self._rows_left[request] - (rows.count if rows else 1)
-                for each in outcome.next_rows:
-                    left += each.count
-                self._rows_left[request] = left
-                if rows and outcome.outputs is not None:
-                    part = (rows.place, rows.group.layout, outcome.outputs)
-                    self._parts.setdefault(request, []).append(part)
-            unfinished += outcome.next_rows
-            if not left:
-                self._close(self._build(request, self._parts.get(request, [])), respond)
+            response = outcome if outcome.error else self._count(outcome)
+            if response:
+                self._close(response, respond)
+            else:
+                unfinished += outcome.next_rows
         return self.still_open(unfinished)
+
+    def _count(self, outcome: Outcome) -> Outcome | None:
+        """Takes account of rows that went well. Returns the response, if it is due now."""
+        request, rows, outputs = outcome.request, outcome.rows, outcome.outputs
+        with self._closing:
+            if request not in self._rows_left:
+                return None
+            left = self._rows_left[request] - (rows.count if rows else 1)
+            for each in outcome.next_rows:
+                left += each.count
+            self._rows_left[request] = left
+            if rows and outputs is not None:
+                if not left and self._builder.sends_as_split and request not in self._parts:
+                    return Outcome(request, None, outputs)
+                part = Part(rows.place, rows.count, rows.group.layout, rows.context, outputs)
+                self._parts.setdefault(request, []).append(part)
+            elif rows and (refusal := self._beyond_fan_out(rows, outcome.next_rows)):
+                return refusal
+            parts = self._parts.get(request, [])
+        return None if left else self._builder.build(request, parts)
+
+    def _beyond_fan_out(self, rows: Rows, made: Sequence[Rows]) -> Outcome | None:
+        if not made or len(made[0].place) == len(rows.place):
+            return None
+        replaced = rows.count if len(rows.place) > 1 else 0
+        total = self._rows_made.get(rows.request, 0) + sum(each.count for each in made) - replaced
+        self._rows_made[rows.request] = total
+        if total <= self._max_fan_out:
+            return None
+        problem = f"the request makes {total} rows or more, expected at most max_fan_out="
+        return Outcome(rows.request, error=Failure("INVALID_ARG", f"{problem}{self._max_fan_out}"))
 
     def _close(self, response: Outcome, respond: Callable[[Outcome], None]) -> None:
         with self._closing:
             if self._rows_left.pop(response.request, None) is None:
                 return
             self._parts.pop(response.request, None)
+            self._rows_made.pop(response.request, None)
         if response.error:
             self._stats.refusals[response.error.code] += 1
             self._stats.wrong_outputs += response.error.is_wrong_output

@@ -1,9 +1,8 @@
-"""The stages that read raw bytes: a per-request input function, and a decoder for one input."""
+"""The stage that decodes one input of many requests in one call."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,56 +10,29 @@ import numpy as np
 
 from .._errors import Failure, OutputError, RequestError
 from .._spec.declarations import Decoded, Decoder
-from .._tensors.arrays import as_array, is_array, size_of
-from .._tensors.batch import Batch, hook_argument
+from .._spec.signature import Signature
+from .._tensors.arrays import as_array, is_array, on_host, size_of
 from .._tensors.copies import copy_value
-from .admission import count_rows
-from .isolation import Isolator
+from .awaiting import blocking
 from .records import Outcome, Rows
 
 
-class ReadStage:
-    """Makes any number of rows from one whole request."""
-
-    name = "the input function"
-    cuts_requests = False
-
-    def __init__(self, read: Callable[[Batch], Mapping[str, Any]], isolator: Isolator) -> None:
-        self._read = read
-        self._isolator = isolator
-
-    def row_bytes(self, rows: Rows) -> None:
-        return None
-
-    def run(self, rows: list[Rows]) -> list[Outcome]:
-        alone = self._isolator.alone
-        return [alone(self.name, each.request, functools.partial(self._one, each)) for each in rows]
-
-    def _one(self, rows: Rows) -> Outcome:
-        inputs = copy_value(dict(self._read(hook_argument(rows.inputs, rows.request.parameters))))
-        verdict = count_rows(inputs)
-        if isinstance(verdict, str) or not verdict[0]:
-            raise RequestError(verdict if isinstance(verdict, str) else "the request has no rows")
-        count = verdict[0]
-        made = replace(rows, inputs=inputs, count=count, stages_left=rows.stages_left - 1)
-        made.row_bytes = size_of(inputs.values()) // count
-        return Outcome(rows.request, rows, next_rows=[made])
-
-
 class DecodeStage:
-    """Decodes one BYTES input of many requests in one call. A bad element fails its request."""
+    """A bad element fails its own request only."""
 
     cuts_requests = True
 
-    def __init__(
-        self, name: str, decode: Callable[[list[bytes]], Sequence[Any]], budget: int, retries: int
-    ) -> None:
+    def __init__(self, name: str, signature: Signature, budget: int) -> None:
         self.name = f"the decoder of '{name}'"
         self._input = name
-        self._decode = decode
+        decode = signature.inputs[name].decode
+        self._decode = blocking(decode)
         self._built_in = decode if isinstance(decode, Decoder) else None
+        self._after = self._built_in and self._built_in._after
+        if self._built_in and signature.options.arrays == "numpy":
+            self._built_in._may_use_torch = False
         self._budget = budget
-        self._may_retry = retries > 0
+        self._may_retry = signature.options.max_retries > 0
 
     def row_bytes(self, rows: Rows) -> Iterator[int] | None:
         if self._input not in rows.inputs:
@@ -69,13 +41,13 @@ class DecodeStage:
 
     def _decoded_bytes(self, row: Any) -> int:
         assert self._built_in
-        items = np.asarray(row, dtype=object).flat
+        items = _elements([row]).flat
         return sum(self._built_in._decoded_bytes(_as_bytes(item) or b"") for item in items)
 
     def run(self, rows: list[Rows]) -> list[Outcome]:
         if self._input not in rows[0].inputs:
             return [self._passed_on(each, each.inputs, each.context, 0) for each in rows]
-        columns = [np.asarray(each.inputs[self._input], dtype=object) for each in rows]
+        columns = [_elements(each.inputs[self._input]) for each in rows]
         sizes = [list(self.row_bytes(each) or ()) for each in rows]
         for column, each in zip(columns, sizes, strict=True):
             # One element has its decoder's own limits. Only a row of several can be boundless.
@@ -84,19 +56,43 @@ class DecodeStage:
                     f"input '{self._input}' has a row that would decode to about {max(each)} "
                     f"bytes, expected at most {self._budget}; send fewer elements in each row"
                 )
-        values = iter(self._values([item for each in columns for item in each.flat], len(rows)))
+        items: list[Any] = self._as_items(self._input, columns)
+        if self._after:
+            items = list(zip(self._first_texts(self._after, rows, columns), items, strict=True))
+        values = iter(self._values(items, len(rows)))
         return [
             self._outcome(each, column.shape[1:], list(itertools.islice(values, column.size)), size)
             for each, column, size in zip(rows, columns, sizes, strict=True)
         ]
 
-    def _values(self, elements: list[Any], requests: int) -> Sequence[Any]:
+    def _as_items(self, name: str, columns: list[Any]) -> list[bytes]:
         items = []
-        for element in elements:
+        for element in (element for column in columns for element in column.flat):
             if (item := _as_bytes(element)) is None:
                 found = type(element).__name__
-                raise RequestError(f"input '{self._input}' holds {found}, expected text or bytes")
+                raise RequestError(f"input '{name}' holds {found}, expected text or bytes")
             items.append(item)
+        return items
+
+    def _first_texts(self, name: str, rows: list[Rows], columns: list[Any]) -> list[bytes]:
+        """For each element, the text that comes before it in its pair."""
+        if name not in rows[0].inputs:
+            raise OutputError(
+                f"{self.name} has after='{name}', expected one of {[*rows[0].inputs]}"
+            )
+        firsts = []
+        for each, column in zip(rows, columns, strict=True):
+            first = _elements(each.inputs[name]).reshape(each.count, -1)
+            width = column.size // each.count
+            if first.shape[1] not in (1, width):
+                raise RequestError(
+                    f"input '{name}' has {first.shape[1]} texts in a row, expected one, or as "
+                    f"many as '{self._input}'"
+                )
+            firsts.append(np.broadcast_to(first, (each.count, width)))
+        return self._as_items(name, firsts)
+
+    def _values(self, items: list[Any], requests: int) -> Sequence[Any]:
         try:
             values = self._call(items) if items else []
         except RequestError as error:
@@ -136,8 +132,29 @@ class DecodeStage:
             except RequestError as error:
                 problem = f"input '{self._input}', row {rows.client_row(number)}: {error}"
                 return Outcome(rows.request, error=Failure("INVALID_ARG", problem))
+        inputs = {name: each for name, each in rows.inputs.items() if name != self._after}
         added = sum(sizes) or size_of(column)
-        return self._passed_on(rows, {**rows.inputs, self._input: column}, contexts, added)
+        if not (self._built_in and self._built_in._gives_windows):
+            return self._passed_on(rows, {**inputs, self._input: column}, contexts, added)
+        if not self._built_in._fans_out:
+            made, contexts = self._columns([each[0] for each in column], contexts)
+            return self._passed_on(rows, inputs | made, contexts, added)
+        fanned = []
+        for number, windows in enumerate(column):
+            made, notes = self._columns(windows, [contexts[number]] * len(windows))
+            others = {name: [each[number]] * len(windows) for name, each in inputs.items()}
+            fanned.append(rows.made_from(number, others | made, notes))
+            fanned[-1].row_bytes = size_of(made.values()) // len(windows)
+        return Outcome(rows.request, rows, next_rows=fanned)
+
+    def _columns(self, windows: list[Any], contexts: list[Any]) -> tuple[dict[str, Any], list[Any]]:
+        """The inputs and the contexts of one row for each window."""
+        made = {name: [each.aligned[name] for each in windows] for name in windows[0].aligned}
+        made[self._input] = [each.value for each in windows]
+        pairs = zip(contexts, windows, strict=True)
+        return made, [
+            context | {self._input: w.note} if w.note else context for context, w in pairs
+        ]
 
     def _passed_on(
         self, rows: Rows, inputs: Mapping[str, Any], context: Sequence[Any], added_bytes: int
@@ -153,6 +170,10 @@ class DecodeStage:
                 # The original would hold its traceback, and so the requests, in a cycle.
                 raise RequestError(str(value))
         single = dims in ((), (1,))
+        if self._built_in and self._built_in._gives_windows:
+            if len(values) != 1:
+                raise RequestError(f"got {len(values)} texts in the row, expected one")
+            return values[0]
         if values and isinstance(values[0], Decoded):
             notes = [value.note for value in values]
             context[self._input] = notes[0] if single else notes
@@ -171,6 +192,14 @@ class DecodeStage:
                 "expected one shape; send each in a row of its own"
             )
         return np.stack(arrays).reshape(*dims, *arrays[0].shape)
+
+
+def _elements(column: Any) -> Any:
+    """The rows as an array of objects. A file that is sent as UINT8 becomes one element."""
+    first = column[0]
+    if is_array(first) and first.ndim == 1 and on_host(first).dtype == np.uint8:
+        return np.fromiter((on_host(row).tobytes() for row in column), object)[:, None]
+    return np.asarray(column, dtype=object)
 
 
 def _as_bytes(item: Any) -> bytes | None:

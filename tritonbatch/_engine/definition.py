@@ -1,5 +1,6 @@
 """All that a model's author has written: the config, the declarations and the functions."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,8 @@ from .._spec.config import ModelConfig
 from .._spec.declarations import Input, Output
 from .._spec.options import Options
 from .._spec.signature import Signature
-from .._tensors.batch import Batch
+from .._tensors.batch import Batch, Results
+from .awaiting import blocking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,20 +19,27 @@ class Hooks:
 
     check: Callable[[Batch], Any] | None = None  # Sees one request.
     read: Callable[[Batch], Mapping[str, Any]] | None = None  # Makes rows from one request.
+    fan_out: Callable[[Batch], Mapping[str, Any]] | None = None  # Makes rows from one row.
     preprocess: Callable[[Batch], Mapping[str, Any]] | None = None  # Maps rows, before padding.
     predict: Callable[[Batch], Any]
     postprocess: Callable[[Any, Batch], Any] | None = None  # Maps a call's results, still padded.
     write: Callable[[Batch], Mapping[str, Any]] | None = None  # Makes one request's response.
+    fan_in: Callable[[Results], Mapping[str, Any]] | None = None  # The same, for rows that fan out.
+
+    def __post_init__(self) -> None:
+        for name, hook in vars(self).items():
+            object.__setattr__(self, name, blocking(hook))
 
     def parameter_users(self) -> list[str]:
         """The hooks that get all of a request's parameters, and may act on them."""
-        names_in_check = getattr(getattr(self.check, "__code__", None), "co_names", ())
-        used = {
-            "input_fn": self.read,
-            "output_fn": self.write,
-            "check": "parameters" in names_in_check,
-        }
-        return [name for name, uses in used.items() if uses]
+        users = [
+            name for name, hook in (("input_fn", self.read), ("output_fn", self.write)) if hook
+        ]
+        for name, hook in (("check", self.check), ("fan_in", self.fan_in)):
+            code = getattr(hook and inspect.unwrap(hook), "__code__", None)
+            if "parameters" in getattr(code, "co_names", ()):
+                users.append(name)
+        return users
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,8 @@ class Definition:
             self.inputs,
             self.outputs,
             self.options,
-            makes_inputs=bool(self.hooks.read or self.hooks.preprocess),
-            makes_outputs=bool(self.hooks.write),
+            makes_inputs=bool(self.hooks.read or self.hooks.fan_out or self.hooks.preprocess),
+            makes_outputs=bool(self.hooks.write or self.hooks.fan_in),
+            has_fan_out=bool(self.hooks.fan_out),
             parameter_users=self.hooks.parameter_users(),
         )

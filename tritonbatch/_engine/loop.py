@@ -47,11 +47,14 @@ class Engine:
         self.signature = signature = definition.signature()
         self.stats = Stats()
         self.planner = Planner(signature.options, signature.config.max_batch_size)
-        self.device = device = open_device(definition.device, self.log.warning)
+        self.device = device = open_device(
+            definition.device, self.log.warning, signature.options.arrays
+        )
         self.isolator = isolator = Isolator(signature.options, device, self.log, self.stats)
         hooks = definition.hooks
         self.preparation = Preparation(signature, hooks, isolator, self.stats)
-        self.assembler = Assembler(ResponseBuilder(signature, hooks, isolator).build, self.stats)
+        builder = ResponseBuilder(signature, hooks, isolator)
+        self.assembler = Assembler(builder, signature.options.max_fan_out, self.stats)
         self._admission = Admission(signature, hooks, isolator, device, self.preparation.stages)
         self._predictor = Predictor(
             signature, hooks, isolator, device, self.planner, self.stats, self.log

@@ -167,7 +167,8 @@ class Predictor:
                 if any(wanted):
                     selection[field] = wanted + filler
         names = [name for field in selection for name in field.keys]
-        check_mapping(results, names)
+        if names:
+            check_mapping(results, names)
         if self._signature.batched:
             return selection, {name: results[name] for name in names}
         return selection, {name: with_row_axis(results[name]) for name in names}
@@ -176,7 +177,7 @@ class Predictor:
         self, selection: _Selection, results: Mapping[str, Any], call: Call, batch: Batch
     ) -> list[Outcome]:
         # Outputs may share the model's memory only if nothing can write to it before they are sent.
-        borrow = call.is_last and not self._hooks.write
+        borrow = call.is_last and not (self._hooks.write or self._hooks.fan_in)
         answers: list[dict[str, Any]] = [{} for _ in call.rows]
         faults = []
         for field, wanted in selection.items():

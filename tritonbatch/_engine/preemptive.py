@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import threading
 import time
@@ -47,7 +48,9 @@ class Preemptive:
         try:
             admitted = self._engine.admit(requests, self._send)
             with self._changed:
-                refusals = [outcome for rows in admitted for outcome in self._enqueue(rows)]
+                refusals = []
+                for request, rows in itertools.groupby(admitted, lambda rows: rows.request):
+                    refusals += self._enqueue(request, list(rows))
                 self._changed.notify()
         except BaseException:
             self._log_bug()
@@ -63,19 +66,22 @@ class Preemptive:
         for thread in list(self._threads.values()):
             thread.shutdown(wait=False)
 
-    def _enqueue(self, rows: Rows) -> list[Outcome]:
+    def _enqueue(self, request: Request, rows: list[Rows]) -> list[Outcome]:
         """Returns the refusals that follow: of this request, or of less urgent ones."""
-        request, config, options = rows.request, self._engine.signature.config, self._options
+        config, options = self._engine.signature.config, self._options
         if self._closed:
             return failures([request], "UNAVAILABLE", _UNLOADING)
-        rows.level = rows.level or config.default_level
-        size, timeout = size_of(rows.inputs.values()), config.timeout(rows.level, request.timeout)
-        if rows.count > options.max_queue_rows or size > options.max_queue_bytes:
-            got = f"got {rows.count} rows of {size} bytes in all"
+        level, count = rows[0].level or config.default_level, 0
+        for each in rows:
+            each.level, count = level, count + each.count
+        size, timeout = size_of(request.inputs.values()), config.timeout(level, request.timeout)
+        if count > options.max_queue_rows or size > options.max_queue_bytes:
+            got = f"got {count} rows of {size} bytes in all"
             return failures([request], "INVALID_ARG", f"{got}, expected at most {self._limits()}")
-        entry = Queued(request, rows.level, rows.count, size, timeout, request.arrived)
-        self._entries[request] = entry
-        self._chooser.put_back([rows])
+        entry = self._entries[request] = Queued(
+            request, level, count, size, timeout, request.arrived
+        )
+        self._chooser.put_back(rows)
         if shed := [each.item for each in self._queue.add(entry)]:
             return failures(shed, "UNAVAILABLE", f"the queue is full ({self._limits()})")
         return []

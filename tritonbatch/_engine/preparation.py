@@ -1,4 +1,4 @@
-"""The stages between checking and planning: the input function, decoders and `preprocess`.
+"""The stages between checking and planning: `input_fn`, decoders, `fan_out`, `preprocess`.
 
 A small request can decode to gigabytes. So a stage takes only as many rows as the budget has room
 for, and the policy computes those before it asks for more.
@@ -14,8 +14,9 @@ from .._plan.cost import Load
 from .._plan.planner import Planner
 from .._spec.options import Options
 from .._spec.signature import Signature
-from .decoding import DecodeStage, ReadStage
+from .decoding import DecodeStage
 from .definition import Hooks
+from .fan_out import FanOutStage, ReadStage
 from .isolation import Isolator
 from .records import Outcome, Rows
 from .shaping import ShapeStage
@@ -41,10 +42,16 @@ class Preparation:
         self, signature: Signature, hooks: Hooks, isolator: Isolator, stats: Stats
     ) -> None:
         self._budget = budget = max(signature.options.max_bytes, _LEAST_BUDGET)
-        self.stages: list[Stage] = [ReadStage(hooks.read, isolator)] if hooks.read else []
-        for name, declared in signature.inputs.items():
-            if declared.decode:
-                self.stages.append(DecodeStage(name, declared.decode, budget, isolator.max_retries))
+        self.stages: list[Stage] = (
+            [ReadStage(hooks.read, signature, isolator)] if hooks.read else []
+        )
+        decoded = [name for name, declared in signature.inputs.items() if declared.decode]
+        # What a client sends is decoded before `fan_out`, and what that makes is decoded after it.
+        made = [name for name in decoded if hooks.fan_out and name not in signature.config.inputs]
+        self.stages += [DecodeStage(n, signature, budget) for n in decoded if n not in made]
+        if hooks.fan_out:
+            self.stages.append(FanOutStage(hooks.fan_out, signature, isolator))
+        self.stages += [DecodeStage(name, signature, budget) for name in made]
         if signature.prepared:
             self.stages.append(ShapeStage(signature, hooks))
         self._largest_rows = {stage: deque([_FIRST_GUESS], 16) for stage in self.stages}

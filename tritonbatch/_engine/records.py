@@ -58,6 +58,13 @@ class Rows:
         """Which row of the request the row with this number among these was made from."""
         return self.place[0] + (number if len(self.place) == 1 else 0)
 
+    def made_from(self, number: int, inputs: Mapping[str, Any], context: list[Any]) -> "Rows":
+        """The rows, one for each context, that a stage has made of the row with this number."""
+        place = (*self.place[:-1], self.place[-1] + number, 0)
+        made = replace(self, inputs=inputs, context=context, place=place)
+        made.count, made.stages_left = len(context), self.stages_left - 1
+        return made
+
     def cut(self, first: int, end: int) -> "Rows":
         if end - first == self.count:
             return self

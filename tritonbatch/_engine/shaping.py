@@ -70,7 +70,11 @@ class ShapeStage:
         self, columns: Mapping[str, Sequence[Any]], contexts: list[dict[str, Any]], group: Group
     ) -> Mapping[str, Sequence[Any]]:
         assert self._hooks.preprocess
-        given = {name: [self._plain(name, row) for row in rows] for name, rows in columns.items()}
+        read = bool(self._hooks.read)
+        given = {
+            name: [plain_row(self._signature, name, row, read) for row in rows]
+            for name, rows in columns.items()
+        }
         made = self._hooks.preprocess(hook_argument(given, group.parameters(), contexts))
         if not isinstance(made, Mapping) or not made:
             raise RowError(f"preprocess returned {type(made).__name__}, expected a dict of rows")
@@ -81,17 +85,23 @@ class ShapeStage:
                 raise RowError(
                     f"preprocess returned {found} for '{name}', expected {len(contexts)} rows"
                 )
-        for name in self._signature.inputs.keys() - made.keys() - columns.keys():
+        for name in (
+            self._signature.inputs.keys()
+            - made.keys()
+            - columns.keys()
+            - self._signature.config.inputs.keys()
+        ):
             raise RowError(f"input '{name}' is declared, but preprocess returned {list(made)}")
         return {name: each_row(column) for name, column in made.items()}
 
-    def _plain(self, name: str, row: Any) -> Any:
-        """A copy of a row, as a hook gets it: a BYTES row of one element is that element."""
-        row = copy_value(row)
-        if not isinstance(row, np.ndarray) or row.dtype.kind != "O":
-            return row
-        tensor = None if self._hooks.read else self._signature.config.inputs.get(name)
-        return row.item() if row.ndim == 0 or (tensor and tensor.dims == (1,)) else row
+
+def plain_row(signature: Signature, name: str, row: Any, was_read: bool = False) -> Any:
+    """A copy of a row, as a hook gets it: a BYTES row of one element is that element."""
+    row = copy_value(row)
+    if not isinstance(row, np.ndarray) or row.dtype.kind != "O":
+        return row
+    single = row.shape == (1,) and not was_read and signature.element_dims(name) == (1,)
+    return row.item() if row.ndim == 0 or single else row
 
 
 def each_row(column: Any) -> Sequence[Any]:

@@ -116,8 +116,11 @@ class _UnpaddedForward:
                 verdict = self._accept(arguments)
                 if current.call:
                     current.call.skipped_padding = True  # The planner need not cut to avoid it.
-                if 0 < int(torch.count_nonzero(mask)) < mask.numel():
+                real = int(torch.count_nonzero(mask))
+                if 0 < real < mask.numel():
                     return self._run(arguments, verdict)
+                if real:  # With no padding, the network need not spend time on the mask either.
+                    return self._net.forward(**arguments | {"attention_mask": None})
             except UnsupportedError as error:
                 self.warn_once(str(error))
         return self._net.forward(*args, **kwargs)

@@ -16,11 +16,28 @@ class Decoded(NamedTuple):
     note: dict[str, Any]
 
 
+class Window(NamedTuple):
+    """One of the rows that a decoder made of an element. Their list stands in for its value."""
+
+    value: Any
+    aligned: dict[str, Any]  # Further inputs that line up with the value, such as token types.
+    note: dict[str, Any] | None
+
+
+class Windows(list[Window]):
+    pass
+
+
 class Decoder:
     """What the engine knows of the built-in decoders, beyond that they can be called."""
 
     _dims: tuple[int, ...] = ()  # Of the array that an element becomes, or () for a Python object.
     _dtype: Any = None
+    _after: str | None = None  # The input whose text it reads too. Its items are then pairs.
+    _aligned: tuple[str, ...] = ()  # The further inputs that it makes.
+    _gives_windows = False  # Whether its values are `Windows`.
+    _fans_out = False  # Whether those may hold more than one.
+    _may_use_torch = True
 
     def _decoded_bytes(self, item: bytes) -> int:
         """At most about how much memory the element takes once decoded. It must be quick."""
@@ -58,6 +75,12 @@ class Input:
         decode: Turns a list of BYTES elements into a list of values; see `tb.decode`.
         dims: Sizes after the rows, -1 where variable, for a tensor that no config describes.
         dtype: The type of such a tensor, spelt as by Triton, NumPy or torch.
+        trim: The client has padded this input on `side`, and the input of this name is its mask or
+            its lengths. That padding is removed before planning.
+        min_length: The least size of each variable axis, after decoding and trimming.
+        max_length: The greatest such size.
+        ragged: False means never to pad it, so only rows of equal shape share a call. The default
+            follows the config.
     """
 
     pad: Any = 0
@@ -70,10 +93,22 @@ class Input:
     decode: Callable[[list[bytes]], Sequence[Any]] | None = None
     dims: Sequence[int] | None = None
     dtype: Any = None
+    trim: str | None = None
+    min_length: int = 0
+    max_length: int | None = None
+    ragged: bool | None = None
     _key: str = field(init=False, repr=False)  # equal for declarations that collate alike
 
     def __post_init__(self) -> None:
-        _check_common(self, ("mask", "lengths", "packed"))
+        _check_common(self, ("mask", "lengths", "packed", "trim"))
+        least, most = self.min_length, self.max_length
+        if not is_count(least, 0) or not (most is None or is_count(most, max(least, 1))):
+            raise ConfigError(
+                f"Input: min_length is {least!r} and max_length is {most!r}, expected whole "
+                "numbers, the first no greater than the second"
+            )
+        if self.ragged is not None and not isinstance(self.ragged, bool):
+            raise ConfigError(f"Input: ragged is {self.ragged!r}, expected True or False")
         if self.bounds is not None and not (
             isinstance(self.bounds, Sequence)
             and len(self.bounds) == 2
@@ -91,7 +126,9 @@ class Input:
             except TypeError as error:
                 raise ConfigError(f"Input {error}") from None
         key = (self.pad, self.side, self.mask, self.lengths, self.bounds, self.packed, self.dims)
-        object.__setattr__(self, "_key", repr((key, self.dtype)))
+        object.__setattr__(
+            self, "_key", repr((key, self.dtype, least, most, self.ragged, self.trim))
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -104,7 +141,8 @@ class Output:
         counts: Divide a flat list by the per-row counts that `predict` returns under this key.
         pad: Fills the shorter rows of a request whose rows differ in length.
         side: Where the padding lies in an output cut by `lengths`.
-        dims: Sizes after the rows, -1 where variable, for a tensor that no config describes.
+        dims: Sizes after the rows, -1 where variable. They win over those of the config.
+        flat: Give a request the items of its rows end to end, with no row axis and no filler.
     """
 
     like: str | None = None
@@ -113,8 +151,13 @@ class Output:
     pad: Any = 0
     side: Literal["left", "right"] = "right"
     dims: Sequence[int] | None = None
+    flat: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.flat, bool) or (
+            self.flat and self.dims is not None and not self.dims
+        ):
+            raise ConfigError("Output: flat= is expected to be True or False, and needs an axis")
         ways = ("like", "lengths", "counts")
         _check_common(self, ways)
         given = [way for way in ways if getattr(self, way)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -40,7 +40,7 @@ class InputField:
 
     def __post_init__(self) -> None:
         declared = self.declared
-        for need in ("mask", "lengths", "packed"):
+        for need in ("mask", "lengths", "packed", "min_length", "max_length"):
             if getattr(declared, need) and not self.axes:
                 raise self._refusal(
                     f"has dims {list(self.dims)}, but {need}= needs a variable axis. "
@@ -128,7 +128,8 @@ def find_ties(fields: Sequence[InputField]) -> list[int]:
             if name in names or owner_role != role or not alike:
                 raise ConfigError(
                     f"input '{field.name}' has {role}='{name}', but the batch already holds a "
-                    "different tensor of that name. Choose another name"
+                    "different tensor of that name. Choose another name. If that is the client's "
+                    f'own, write instead: tb.Input(trim="{name}")'
                 )
             shared.add(owner)
         shared.discard(index)
@@ -153,12 +154,14 @@ class OutputField:
         if self.dims is None:
             return
         axes = variable_axes(self.dims)
+        if self.declared.flat and self.declared.dims is None:
+            return  # The config may describe a row or an item, which only a result can tell.
         if not axes and (self.declared.like or self.declared.lengths or self.declared.counts):
             raise ConfigError(
                 f"output '{self.name}' has dims {list(self.dims)}, with no variable axis to cut. "
-                "Declare it as tb.Output(), or write -1 in its dims"
+                "Declare it as tb.Output(), or write -1 in its dims, or add flat=True"
             )
-        if self.declared.counts and axes != (1,):
+        if self.declared.counts and axes != (1,) and not self.declared.flat:
             raise ConfigError(
                 f"output '{self.name}' has dims {list(self.dims)}, but counts= needs the first "
                 "axis to be the only variable one"
@@ -168,6 +171,16 @@ class OutputField:
     def keys(self) -> list[str]:
         """What `predict` must return for this output."""
         return list(filter(None, (self.name, self.declared.lengths, self.declared.counts)))
+
+    def with_rank(self, rank: int) -> "OutputField":
+        """This field for results of that rank, rows included. The config's dims for a flat output
+        may be those of one item, and each row then has an axis more."""
+        if self.declared.flat and self.declared.dims is None and self.dims is not None:
+            if rank == len(self.dims) + 2:
+                return replace(self, dims=(-1, *self.dims), wire_dims=None)
+            if self.declared.counts or self.declared.lengths or self.declared.like:
+                return replace(self, dims=(-1, *self.dims[1:]), wire_dims=None)
+        return self
 
     def shown(self, shape: Sequence[int]) -> list[int]:
         """A shape as the model's author knows it."""

@@ -57,7 +57,7 @@ _RULES = {
     "allowed_rows": _SIZES,
     "allowed_lengths": _SIZES,
     "group_by": _Rule(
-        "names of request parameters",
+        "names of request parameters or of inputs",
         lambda value: isinstance(value, tuple) and all(isinstance(name, str) for name in value),
         _words,
     ),
@@ -68,8 +68,13 @@ _RULES = {
     "max_queue_rows": _COUNT,
     "max_queue_bytes": _COUNT,
     "metrics": _SWITCH,
+    "arrays": _choice("torch", "numpy"),
+    "join": _or_none(_choice("stack", "rows")),
+    "max_fan_out": _COUNT,
 }
 OPTION_NAMES = tuple(_RULES)
+# A config may use these keys for settings of the model's own, so only a valid value is an option.
+_COMMON_WORDS = ("arrays", "join")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +91,8 @@ class Options:
             model with side effects.
         allowed_rows: The only row counts that the model sees. Calls are filled up to one.
         allowed_lengths: The only sizes that the model sees on a variable axis.
-        group_by: Request parameters whose values may not share a call.
+        group_by: Request parameters, or inputs with one value in each row, whose values may not
+            share a call.
         keep_on_device: Leave outputs on the GPU, for a next step there.
         scheduler: "inline" works within `execute`. "preemptive" queues and works in time slices.
         time_slice_ms: The length of a preemptive call. The default follows the model's cost.
@@ -94,6 +100,10 @@ class Options:
         max_queue_rows: The most rows that the preemptive scheduler holds.
         max_queue_bytes: The most input bytes that the preemptive scheduler holds.
         metrics: Report counters on the server's metrics endpoint.
+        arrays: What a batch holds: "torch" tensors, or "numpy" arrays, with torch never imported.
+        join: Batches a model with `max_batch_size: 0`. With "stack" each request is one row, and
+            with "rows" its first axis is its rows.
+        max_fan_out: The most rows that `fan_out` and decoders may make of one request.
     """
 
     plan: Literal["auto", "single"] = "auto"
@@ -111,6 +121,9 @@ class Options:
     max_queue_rows: int = 4096
     max_queue_bytes: int = 256 << 20
     metrics: bool = True
+    arrays: Literal["torch", "numpy"] = "torch"
+    join: Literal["stack", "rows"] | None = None
+    max_fan_out: int = 4096
 
     def __post_init__(self) -> None:
         for name in ("group_by", "allowed_rows", "allowed_lengths"):
@@ -129,10 +142,16 @@ def round_up(size: int, allowed: Sequence[int]) -> int:
     return next((each for each in allowed if each >= size), size)
 
 
+def _is_valid(name: str, text: str) -> bool:
+    return _RULES[name].accepts(text)
+
+
 def with_parameters(options: Options, parameters: Mapping[str, str]) -> Options:
     """`options`, overridden by a config's parameters. Other keys are the model's own."""
     changes = {}
     for name in _RULES.keys() & parameters.keys():
+        if name in _COMMON_WORDS and not _is_valid(name, parameters[name].strip()):
+            continue
         try:
             changes[name] = _RULES[name].parse(parameters[name].strip())
         except (ValueError, KeyError):

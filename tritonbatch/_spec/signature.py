@@ -1,12 +1,14 @@
 """Joins a config with a model's declarations, and refuses whatever they leave open."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import ConfigError
+from . import adapting
 from .config import ModelConfig, TensorConfig
-from .declarations import Input, Output
-from .dtypes import BYTES, dtype_of
+from .declarations import Decoder, Input, Output
+from .dtypes import BYTES, DTYPES, dtype_of
 from .fields import InputField, OutputField, find_ties
 from .options import Options, with_parameters
 
@@ -26,6 +28,10 @@ class Signature:
     """Everything about a model's tensors that is known at load.
 
     Attributes:
+        config: The config as the model works with it, after `join=` and `trim=`.
+        batched: Whether `predict` gets rows.
+        adds_row_axis: Whether requests and responses have no rows, so that each counts as one.
+        fans_out: Whether one row of a request may become another number of rows.
         received: The inputs as requests carry them. Empty where the server has no config.
         prepared: Whether decoders or hooks stand between those and the model.
         results: What `predict` must return. None where only its return value can tell.
@@ -42,21 +48,30 @@ class Signature:
         makes_inputs: bool = False,
         makes_outputs: bool = False,
         parameter_users: Sequence[str] = (),
+        has_fan_out: bool = False,
     ) -> None:
         if not isinstance(options, Options | None):
             raise ConfigError(f"options is {options!r}, expected tb.Options(...)")
-        self.config = config
         self.options = with_parameters(options or Options(), config.parameters)
         self.inputs: dict[str, Input] = check_declarations(inputs, Input)
         self.outputs: dict[str, Output] = check_declarations(outputs, Output)
+        self.makes_inputs = makes_inputs or not config.inputs
+        if not self.makes_inputs:
+            _check_names("input", self.inputs, config.inputs)
+        self.adds_row_axis = not config.max_batch_size and self.options.join != "rows"
+        self._sent = config = adapting.joined(config, self.inputs, self.options)
+        self.trims = adapting.find_trims(config, self.inputs)
+        self.config = config = adapting.trimmed(config, self.inputs, self.trims)
         self.batched = config.max_batch_size > 0
-        self._makes_inputs = makes_inputs or not config.inputs
-        self.prepared = self._makes_inputs or any(each.decode for each in self.inputs.values())
-        self.parameter_users = [*parameter_users, *["group_by"] * bool(self.options.group_by)]
+        self.prepared = self.makes_inputs or any(each.decode for each in self.inputs.values())
+        decoders = [each.decode for each in self.inputs.values()]
+        self.fans_out = has_fan_out or any(getattr(d, "_fans_out", False) for d in decoders)
+        self._declare_companions()
+        self.grouping_inputs = [name for name in self.options.group_by if name in config.inputs]
+        self.grouping_parameters = [n for n in self.options.group_by if n not in config.inputs]
+        self.parameter_users = [*parameter_users, *["group_by"] * bool(self.grouping_parameters)]
         self._check_model()
 
-        if not self._makes_inputs:
-            _check_names("input", self.inputs, config.inputs)
         self.received = [self._received(tensor) for tensor in config.inputs.values()]
         find_ties(self.received)
         self.followed = {
@@ -65,19 +80,50 @@ class Signature:
             if field.axes and field.default is not None and field.default.ndim == 0
         }
         self.pads = bool(self.options.allowed_lengths) or (
-            self.batched
-            and (self._makes_inputs or any(map(self.is_ragged, config.inputs.values())))
+            self.batched and (self.makes_inputs or any(map(self.is_ragged, config.inputs.values())))
         )
 
         self.answers = {name: self._answer(name, makes_outputs) for name in config.outputs}
-        self.results = None if makes_outputs or not config.outputs else self.answers
+        self.results = None if makes_outputs or not config.inputs else self.answers
         if self.results is not None:
             _check_names("output", self.outputs, config.outputs)
             for field in self.results.values():
                 self._check_result(field)
 
+    def _declare_companions(self) -> None:
+        """A client's mask and a decoder's token types are padded like the input they go with."""
+        for trim in self.trims:
+            if trim.is_mask:
+                declared = self.inputs.get(trim.source, Input())
+                side: Any = "left" if trim.left else "right"
+                self.inputs[trim.source] = dataclasses.replace(declared, side=side, pad=0)
+        for name, declared in list(self.inputs.items()):
+            if not isinstance(decoder := declared.decode, Decoder):
+                continue
+            for companion in decoder._aligned:
+                packed, side = declared.packed, declared.side
+                aligned = Input(dims=(-1,), side=side, packed=packed, ragged=declared.ragged)
+                self.inputs.setdefault(companion, aligned)
+            if decoder._after and not self.makes_inputs and decoder._after not in self._sent.inputs:
+                raise ConfigError(
+                    f"the decoder of '{name}' has after='{decoder._after}', expected one of "
+                    f"{list(self._sent.inputs)}"
+                )
+
     def _check_model(self) -> None:
         options = self.options
+        for name in self.grouping_inputs:
+            if set(self.config.inputs[name].dims) - {1}:
+                raise ConfigError(
+                    f"group_by names input '{name}', which has dims "
+                    f"{list(self.config.inputs[name].dims)}, expected one value in each row"
+                )
+        if self.fans_out and not self.batched:
+            raise ConfigError('rows that fan out need batching. Add to the options: join="stack"')
+        if options.arrays == "numpy" and options.keep_on_device:
+            raise ConfigError(
+                'NumPy arrays are on the host. Remove keep_on_device, or arrays="numpy"'
+            )
         if self.config.sequence_batching:
             raise ConfigError(
                 "sequence_batching ties each request to a slot, and tritonbatch reorders rows. "
@@ -89,10 +135,10 @@ class Signature:
         if not self.batched and (by_rows or any(each.counts for each in self.outputs.values())):
             raise ConfigError(
                 "allowed_rows, packed= and counts= need rows, and max_batch_size is 0. "
-                "Add the line: max_batch_size: 8"
+                'Add the line: max_batch_size: 8, or add to the options: join="stack"'
             )
         described = any(each.dims or each.decode for each in self.inputs.values())
-        if options.allowed_lengths and self._makes_inputs and not described:
+        if options.allowed_lengths and self.makes_inputs and not described:
             raise ConfigError(
                 "allowed_lengths needs to know which axes are variable, and no config describes "
                 'the rows. Add to inputs, for each tensor with axes: "name": tb.Input(dims=(-1,))'
@@ -104,9 +150,16 @@ class Signature:
             )
 
     def is_ragged(self, tensor: TensorConfig) -> bool:
-        decoder = self.inputs.get(tensor.name, Input()).decode
-        decoded_ragged = decoder is not None and -1 in getattr(decoder, "_dims", (-1,))
-        return decoded_ragged or (tensor.ragged and -1 in tensor.dims)
+        declared = self.inputs.get(tensor.name, Input())
+        decoded_ragged = declared.decode and -1 in getattr(declared.decode, "_dims", (-1,))
+        ragged = bool(decoded_ragged) or (tensor.ragged and -1 in tensor.dims)
+        return ragged and declared.ragged is not False
+
+    def element_dims(self, name: str) -> tuple[int, ...] | None:
+        """The dims of a config's input, where a file sent as UINT8 counts as one element."""
+        tensor = self.config.inputs.get(name)
+        is_file = tensor and tensor.dtype is not BYTES and self.inputs.get(name, Input()).decode
+        return (1,) if is_file else tensor and tensor.dims
 
     def _received(self, tensor: TensorConfig) -> InputField:
         name = tensor.name
@@ -121,20 +174,23 @@ class Signature:
                 f"input '{name}' has a default, but the config requires it. "
                 "Add to that input: optional: true"
             )
-        if declared.decode and tensor.dtype is not BYTES:
+        is_file = tensor.dtype is DTYPES["UINT8"] and tensor.dims == (-1,)
+        if declared.decode and tensor.dtype is not BYTES and not is_file:
             raise ConfigError(
-                f"input '{name}' is {tensor.dtype.name}, but decode= reads BYTES. "
-                "Write: data_type: TYPE_STRING"
+                f"input '{name}' is {tensor.dtype.name} {list(tensor.dims)}, but decode= reads "
+                "BYTES, or a file as UINT8 [-1]. Write: data_type: TYPE_STRING"
             )
         if name in self.config.random_warmup and declared.bounds and not declared.decode:
             raise ConfigError(
                 f"input '{name}' has bounds, which random warm-up data would break. "
                 "In model_warmup, write: zero_data: true"
             )
-        if declared.decode or self._makes_inputs:
+        if declared.decode or self.makes_inputs:
             # The declaration describes what is made from the request, not the request.
             bare = Input(default=declared.default)
-            return InputField(name, tensor.dtype, tensor.dims, bare, ragged=tensor.ragged)
+            # The sizes of raw input say nothing of the rows that a decoder or fan_out makes of it.
+            ragged = tensor.ragged or self.fans_out or bool(declared.decode and is_file)
+            return InputField(name, tensor.dtype, tensor.dims, bare, ragged=ragged)
         _check_restated(f"input '{name}'", declared.dims, tensor)
         if declared.dtype is not None and dtype_of(declared.dtype) is not tensor.dtype:
             raise ConfigError(
@@ -161,10 +217,18 @@ class Signature:
     def _answer(self, name: str, made_later: bool) -> OutputField:
         tensor = self.config.outputs[name]
         declared = Output() if made_later else self.outputs.get(name, Output())
-        _check_restated(f"output '{name}'", declared.dims, tensor)
-        return OutputField(
-            name, declared, tensor.dtype, tensor.dims, tensor.wire_dims, self.batched
-        )
+        dims, wire_dims = tensor.dims, tensor.wire_dims
+        if declared.dims is not None:
+            dims = wire_dims = tuple(declared.dims)
+        elif declared.flat and self.options.join == "rows":
+            dims = wire_dims = (-1, *dims)
+        elif declared.like and -1 not in dims:
+            # A config that fixes the length to which clients pad fixes it for their outputs too.
+            axes = [axis for trim in self.trims for axis in trim.axes.get(declared.like, ())]
+            padded = {self._sent.inputs[declared.like].dims[axis - 1] for axis in axes}
+            sizes = enumerate(dims, 1)
+            dims = tuple(-1 if axis in axes and size in padded else size for axis, size in sizes)
+        return OutputField(name, declared, tensor.dtype, dims, wire_dims, self.batched)
 
     def _check_result(self, field: OutputField) -> None:
         name, like = field.name, field.declared.like
@@ -175,13 +239,13 @@ class Signature:
                 f'cut. Add to outputs: "{name}": tb.Output(like="{(ragged or ["..."])[0]}"), or '
                 "lengths=, or counts=, or tb.Output() to trim nothing"
             )
-        if like is None or self._makes_inputs:
+        if like is None or self.makes_inputs:
             return
         if like not in self.config.inputs:
             raise ConfigError(
                 f"output '{name}' has like='{like}', expected one of {list(self.config.inputs)}"
             )
-        if not self.inputs.get(like, Input()).decode:
+        if not self.inputs.get(like, Input()).decode and not field.declared.flat:
             field.axes_like(next(each for each in self.received if each.name == like))
 
 

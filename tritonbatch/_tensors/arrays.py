@@ -30,6 +30,10 @@ def torch_module() -> Any:
     return pytorch
 
 
+def on_host(value: Any) -> Any:
+    return as_array(value.cpu()) if is_tensor(value) else value
+
+
 def with_row_axis(value: Any) -> Any:
     return value[None] if is_array(value) else [value]
 

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 
 class Batch(dict[str, Any]):
-    """A dict from name to torch tensor (BYTES: NumPy object array), rows first.
+    """A dict from name to torch tensor, rows first. BYTES, and with `arrays="numpy"` all
+    inputs, are NumPy arrays.
 
     Attributes:
         parameters: The `group_by` parameters that the batch's requests sent.
@@ -19,6 +21,24 @@ class Batch(dict[str, Any]):
     context: Sequence[dict[str, Any]] = ()
     _layout: Any  # The Layout that collated it.
     _shapes: list[NDArray[Any]]  # For each input, the shape that each request sent.
+
+
+class Results(Batch):
+    """What `fan_in` gets: the results of all rows that one request became, in order.
+
+    Attributes:
+        parameters: All of the request's parameters.
+        inputs: The request's inputs, as it sent them.
+        rows: For each row that it sent, the slice of the results that came of it.
+    """
+
+    inputs: Mapping[str, Any]
+    rows: list[slice]
+
+    def __missing__(self, name: str) -> Any:
+        if self:
+            raise KeyError(name)
+        return np.empty(0, np.float32)  # With no rows, `predict` was never asked for its keys.
 
 
 def hook_argument(

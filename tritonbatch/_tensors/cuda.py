@@ -16,9 +16,9 @@ from .._spec.fields import InputField
 from .._spec.options import MAX_BYTES
 from . import pytorch
 from .batch import Batch
-from .device import NO_LIMIT, Device, TorchDevice, Verdict
+from .device import NO_LIMIT, Device, TorchDevice
 from .faults import is_out_of_memory
-from .layout import Inputs, Layout
+from .layout import Inputs, Layout, Verdict
 from .staging import PINNED_BYTES, Channel, Event, Launch, Stager
 
 _LAYERS_PER_MARK = 8

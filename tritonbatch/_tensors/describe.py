@@ -25,7 +25,9 @@ class RowDescriber:
     def __init__(self, signature: Signature, has_reader: bool, has_preprocess: bool) -> None:
         self._signature = signature
         self._preprocessed = has_preprocess
-        made = has_reader or has_preprocess
+        made = signature.makes_inputs and bool(
+            signature.config.inputs or has_reader or has_preprocess
+        )
         self._configured = {} if made else signature.config.inputs
         # A per-request function knows nothing of padding, and with no config for the outputs
         # nothing says how to cut them. Either way, padding an undeclared input would be a guess.
@@ -45,7 +47,7 @@ class RowDescriber:
             layout = self._layout(description)
         except ConfigError as error:
             raise self._fault(str(error)) from None
-        (verdict,) = layout.checking.inspect([inputs])
+        (verdict,) = layout.inspect([inputs])
         if isinstance(verdict, str):
             raise RequestError(verdict)
         return inputs, layout, verdict[1]
@@ -66,11 +68,12 @@ class RowDescriber:
         # A built-in decoder states its dims, which are () for a Python object.
         built_in = isinstance(declared.decode, Decoder) and not self._preprocessed
         decoded = getattr(declared.decode, "_dims", None) if built_in else None
-        if tensor := self._configured.get(name):
+        if name in self._configured:
+            sent = signature.element_dims(name) or ()
             if not declared.decode or decoded == ():
-                return tensor.dims
+                return sent
             if decoded:
-                return (*(() if tensor.dims == (1,) else tensor.dims), *decoded)
+                return (*(() if sent == (1,) else sent), *decoded)
         elif decoded and len(decoded) == len(shape):
             return tuple(decoded)
         if not shape or (declared is _UNDECLARED and not self._pads_undeclared):
@@ -86,7 +89,7 @@ class RowDescriber:
         for name, dtype, dims in description:
             declared = dataclasses.replace(signature.inputs.get(name, _UNDECLARED), default=None)
             tensor = self._configured.get(name)
-            ragged = tensor is None or signature.is_ragged(tensor)
+            ragged = signature.is_ragged(tensor) if tensor else declared.ragged is not False
             fields.append(InputField(name, dtype, dims, declared, allowed, ragged))
         return Layout(fields)
 

@@ -9,9 +9,8 @@ from .. import _kernel
 from .arrays import is_tensor, torch_module
 from .batch import Batch
 from .faults import is_out_of_memory, reports_dead_context
-from .layout import Inputs, Layout
+from .layout import Inputs, Layout, Verdict
 
-Verdict = tuple[int, tuple[int, ...]] | str  # A request's rows and sizes, or its fault.
 # The planner has kept each call within max_bytes already.
 NO_LIMIT = 2**62
 
@@ -37,7 +36,7 @@ class Device:
         return contextlib.nullcontext()
 
     def inspect(self, layout: Layout, requests: list[Inputs]) -> list[Verdict]:
-        return layout.checking.inspect(requests)
+        return layout.inspect(requests)
 
     def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int = NO_LIMIT) -> Batch:
         return layout.collate(requests, max_bytes)

@@ -14,6 +14,7 @@ from .arrays import Array
 from .batch import Batch
 
 Inputs = Mapping[str, Any]  # One request's tensors, or those of some of its rows.
+Verdict = tuple[int, tuple[int, ...]] | str  # A request's rows and variable sizes, or its fault.
 
 
 class Layout:
@@ -52,6 +53,7 @@ class Layout:
         ragged = (field.ragged for field in fields for _ in field.axes)
         self.exact_axes = [index for index, padded in enumerate(ragged) if not padded]
         self._names = [name for name, _ in self.tensors]
+        self.limited = [f for f in fields if f.declared.min_length or f.declared.max_length]
         self.has_objects = any(field.dtype is BYTES for field in fields)
         self._plain = not any(field.dtype in (BF16, BYTES) for field in fields)
 
@@ -61,6 +63,20 @@ class Layout:
 
     def __deepcopy__(self, _: object) -> "Layout":
         return self  # it never changes
+
+    def inspect(self, requests: list[Inputs]) -> list[Verdict]:
+        verdicts = self.checking.inspect(requests)
+        for field in self.limited:
+            least, most = field.declared.min_length, field.declared.max_length or math.inf
+            for index, request in enumerate(requests):
+                shape = () if isinstance(verdicts[index], str) else request[field.name].shape
+                for size in (shape[axis] for axis in field.axes if shape):
+                    if not least <= size <= most:
+                        limit = f"at least {least}" if size < least else f"at most {most}"
+                        verdicts[index] = (
+                            f"input '{field.name}' has length {size}, expected {limit}"
+                        )
+        return verdicts
 
     def exact_sizes(self, size: tuple[int, ...]) -> tuple[int, ...]:
         return tuple([size[index] for index in self.exact_axes])

@@ -1,6 +1,5 @@
 """Checks one output of a call and divides it among the requests."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +9,14 @@ from numpy.typing import NDArray
 from .. import _kernel
 from .._errors import ConfigError, OutputError, RowError
 from .._spec.config import matches, reshaped
-from .._spec.declarations import Input, Output
-from .._spec.dtypes import BYTES, DType, dtype_of
-from .._spec.fields import InputField, OutputField, variable_axes
+from .._spec.declarations import Output
+from .._spec.dtypes import BYTES, dtype_of
+from .._spec.fields import OutputField, variable_axes
 from .._spec.options import round_up
-from .arrays import Array, as_array, cast, is_array, is_tensor, torch_module
+from .arrays import Array, as_array, cast, is_array, on_host, torch_module
 from .batch import Batch
 from .copies import copy_value
-from .layout import Layout
+from .joining import join
 
 
 class _Cut(NamedTuple):
@@ -96,6 +95,7 @@ def split_output(
         try:
             plain = untyped_list and not any(map(is_array, value))
             array = as_array(value, BYTES if plain else field.dtype)
+            field = field.with_rank(array.ndim + bool(declared.counts))
             if declared.like:
                 array, cut = _cut_like(field, array, batch)
             elif trimmed:
@@ -112,6 +112,18 @@ def split_output(
     # The rows of a list stand by themselves: each has its own length, and its own faults.
     parts = [_listed_row(field, row) for row in value]
     return _regroup(field, parts, rows, wanted, False, np.empty((0, 0)))
+
+
+def whole_output(field: OutputField, value: Any, rows: int | None) -> Array:
+    """What a hook returned for one request, checked and copied. With None, any rows will do."""
+    if rows is None:
+        rows = len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else 1
+    batch = Batch()
+    batch._shapes = [np.array([[rows]])]
+    (part,) = split_output(field, {field.name: value}, batch)
+    if isinstance(part, OutputError):
+        raise part
+    return part
 
 
 def _own_objects(part: Any, from_list: bool) -> Any:
@@ -135,7 +147,8 @@ def conform(field: OutputField, array: Array, rows: int, flat: bool = False) -> 
     # One request's data can change the inner axes. Wrong rows are the model's own mistake.
     raise (RowError if flat or shape[:1] == (rows,) else OutputError)(
         f"output '{field.name}' has shape {field.shown(shape)}, "
-        f"expected {field.shown((rows, *dims))}"
+        f"expected {field.shown((rows, *dims))}. If clients expect such a reply, declare it with "
+        "tb.Output(dims=...), or with tb.Output(flat=True) for one with no row axis"
     )
 
 
@@ -179,10 +192,12 @@ def _cut_by_lengths(
     key = field.declared.lengths or field.declared.counts or ""
     try:
         given = as_array(results[key])
-        lengths = np.asarray(given.cpu() if is_tensor(given) else given)
+        lengths = on_host(given)
     except TypeError as error:
         raise TypeError(f"is cut by '{key}', which {error}") from None
-    if field.dims is not None:
+    if field.declared.counts:
+        axes: tuple[int, ...] = (1,)
+    elif field.dims is not None:
         axes = variable_axes(field.dims)
     else:
         axes = tuple(range(1, 1 + (lengths.shape[1] if lengths.ndim == 2 else 1)))
@@ -242,7 +257,12 @@ def _divide(
             "that is negative or beyond the end of the output"
         )
     if not cut.by_row:
-        return parts
+        flat = field.declared.flat
+        return (
+            [join(field, [p], False) if flat and is_array(p) else p for p in parts]
+            if flat
+            else parts
+        )
     no_rows = array[:0].reshape(0, *(0,) * cut.flat, *array.shape[1:])
     return _regroup(field, parts, rows, wanted, cut.left, no_rows)
 
@@ -256,7 +276,10 @@ def _cast_part(field: OutputField, part: Array) -> Array | OutputError:
 
 def _listed_row(field: OutputField, row: Any) -> Array | OutputError:
     try:
-        array = as_array([row], field.dtype)
+        array = as_array(row)[None] if is_array(row) else as_array([row], field.dtype)
+        field = field.with_rank(array.ndim)
+        if array.shape == (1, 0) and field.declared.flat:
+            field = field.with_rank(len(field.dims or ()) + 1 + ((field.dims or (0,))[0] >= 0))
         if array.shape == (1, 0) and field.dims:  # an empty list cannot show its other axes
             array = array.reshape(1, 0, *(max(size, 0) for size in field.dims[1:]))
         return copy_value(_cast_part(field, conform(field, array, 1)))
@@ -295,26 +318,3 @@ def _joined_or_fault(field: OutputField, parts: list[Array], left: bool) -> Arra
         return join(field, parts, left)
     except (OutputError, ConfigError) as error:
         return OutputError(str(error))
-
-
-def join(field: OutputField, parts: list[Array], left: bool) -> Array:
-    """Stacks the parts of one request's output, padding the shorter ones."""
-    if len(parts) == 1:
-        return parts[0]
-    model = next((part for part in parts if 0 not in part.shape), parts[0])
-    filled = [part for part in parts if 0 not in part.shape] or [model]
-    dtypes = {dtype_of(part.dtype) for part in filled}
-    if any(part.ndim != model.ndim for part in parts) or (len(dtypes) > 1 and is_tensor(model)):
-        raise OutputError(f"output '{field.name}' changes its type or rank from row to row")
-    dtype = dtype_of(np.result_type(*(each.storage for each in dtypes)))
-    parts = [part.astype(object) if dtype is BYTES else cast(part, dtype) for part in parts]
-    layout = _joining(field.name, dtype, model.ndim, left, field.declared.pad)
-    if is_tensor(model):
-        return torch_module().pad(parts, layout.fields[0], model.device)
-    return layout.trusting.collate([{field.name: part} for part in parts], 2**63 - 1)[0][0]
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _joining(name: str, dtype: DType, rank: int, left: bool, pad: Any) -> Layout:
-    declared = Input(pad=pad, side="left" if left else "right")
-    return Layout([InputField(name, dtype, (-1,) * (rank - 1), declared)])

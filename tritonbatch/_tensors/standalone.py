@@ -47,15 +47,22 @@ def collate(
     listed = requests if type(requests) is list else list(requests)
     if device == "cpu":
         try:
-            return _layout(listed, inputs).collate(listed, max_bytes, pytorch, check=True)
+            layout = _layout(listed, inputs)
+            if not (layout.limited or layout.exact_axes):
+                return layout.collate(listed, max_bytes, pytorch, check=True)
         except (TypeError, ValueError, LookupError, AttributeError, BufferError, RuntimeError):
             pass  # the general path converts what it can, and explains the rest
     target = _device(pytorch.check_device(device))
     listed = _normalise(listed, check_declarations(inputs, Input), target.name)
     layout = _layout(listed, inputs)
-    for index, problem in enumerate(target.inspect(layout, listed)):
-        if isinstance(problem, str):
-            raise ValueError(f"request {index}: {problem}")
+    shapes = set()
+    for index, verdict in enumerate(target.inspect(layout, listed)):
+        if isinstance(verdict, str):
+            raise ValueError(f"request {index}: {verdict}")
+        shapes.add(layout.exact_sizes(verdict[1]))
+    if len(shapes) > 1:
+        names = [field.name for field in layout.fields if not field.ragged]
+        raise ValueError(f"{names} have ragged=False and the sizes {sorted(shapes)}, expected one")
     with _DEVICE_LOCK:
         return target.collate(layout, listed, max_bytes)
 
@@ -97,7 +104,7 @@ def split(
         for answer, part in zip(answers, split_output(field, results, batch), strict=True):
             if isinstance(part, OutputError):
                 raise part
-            answer[field.name] = pytorch.to_tensor(part)
+            answer[field.name] = pytorch.to_tensor(part[0] if field.declared.flat else part)
     return answers
 
 
@@ -119,14 +126,15 @@ def _layout(requests: list[Any], inputs: Mapping[str, Input] | None) -> Layout:
         fields = []
         for name, dtype, dims in found:
             declared = inputs.get(name, Input())
-            if declared.decode:
-                raise ConfigError(f"input '{name}' has decode=, which works in a model only")
+            if declared.decode or declared.trim:
+                raise ConfigError(f"input '{name}' has decode= or trim=, which need a model")
             fields.append(
                 InputField(
                     name,
                     DTYPES[dtype] if declared.dtype is None else dtype_of(declared.dtype),
                     dims if declared.dims is None else tuple(declared.dims),
                     declared,
+                    ragged=declared.ragged is not False,
                 )
             )
         if len(_LAYOUTS) >= 256:

@@ -45,6 +45,8 @@ def _typed(tensor: TensorConfig, value: Any) -> NDArray[Any]:
     """The value in the input's type. Floats may round; nothing else may change."""
     dtype = tensor.dtype
     value = _plain(value)
+    if dtype.name == "UINT8" and isinstance(value, bytes):
+        return np.frombuffer(value, np.uint8)  # A whole file.
     try:
         array = np.asarray(value, dtype=object if dtype is BYTES else None)
     except ValueError:
@@ -167,7 +169,13 @@ def to_result(responses: Sequence[Arrays], config: ModelConfig, uneven: bool) ->
     result: dict[str, Any] = {}
     for name in responses[0]:
         parts = [response[name] for response in responses]
-        variable = uneven and -1 in config.outputs[name].wire_dims
+        dims = config.outputs[name].wire_dims
+        if not all(part.ndim == 1 + len(dims) for part in parts):
+            result[name] = np.concatenate(
+                [np.atleast_1d(part) for part in parts]
+            )  # It has no rows.
+            continue
+        variable = uneven and -1 in dims
         if variable or len({part.shape[1:] for part in parts}) > 1:
             result[name] = [row for part in parts for row in part]
         else:

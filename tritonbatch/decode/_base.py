@@ -1,7 +1,12 @@
 """What the built-in decoders share."""
 
+import functools
 import importlib
+import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from .._errors import ConfigError, RequestError
@@ -52,3 +57,29 @@ class Decoder(declarations.Decoder):
             return self._decode(item)
         except RequestError as error:
             return RequestError(str(error))  # without the frames, which hold whole requests
+
+
+class ParallelDecoder(Decoder):
+    """For files whose libraries let other threads run while they decode."""
+
+    def __call__(self, items: list[bytes]) -> list[Any]:
+        return list(_pool().map(self._one, items)) if len(items) > 1 else super().__call__(items)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0))
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            return min(cores, math.ceil(quota / period))
+    return cores
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(usable_cores(), "tritonbatch-decode")

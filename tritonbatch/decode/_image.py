@@ -1,12 +1,8 @@
 """JPEG, PNG and WebP to upright RGB arrays, on a pool of threads."""
 
-import functools
 import io
 import math
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +11,7 @@ from .._errors import ConfigError, RequestError
 from .._spec.declarations import Decoded
 from .._spec.dtypes import is_count
 from .._tensors.arrays import torch_module
-from ._base import Decoder, check_limits, require
+from ._base import Decoder, ParallelDecoder, check_limits, require
 from ._colour import Pixels, in_srgb
 from ._text import base64_reader
 
@@ -33,25 +29,6 @@ _UPRIGHT = {
 }
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0))
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(usable_cores(), "tritonbatch-decode")
-
-
 def _format_of(data: bytes) -> str | None:
     if data.startswith(b"\xff\xd8\xff"):
         return "JPEG"
@@ -60,14 +37,7 @@ def _format_of(data: bytes) -> str | None:
     return "WEBP" if data[:4] == b"RIFF" and data[8:12] == b"WEBP" else None
 
 
-def _resized(pixels: Pixels, size: tuple[int, int], resample: str) -> Pixels:
-    if pixels.shape[:2] == size:
-        return pixels
-    resized: Pixels = torch_module().resize(pixels, size, resample)
-    return resized
-
-
-class _Image(Decoder):
+class _Image(ParallelDecoder):
     _dtype = np.uint8
 
     def __init__(
@@ -92,9 +62,6 @@ class _Image(Decoder):
         self._from_base64 = base64_reader()
         self._turbo = require("simplejpeg", "simplejpeg") if backend == "turbo" else None
         self._own: Callable[[bytes], Pixels] | None = backend if callable(backend) else None
-
-    def __call__(self, items: list[bytes]) -> list[Any]:
-        return list(_pool().map(self._one, items)) if len(items) > 1 else super().__call__(items)
 
     def _example(self, words: str) -> bytes:
         shape = (32 + len(words) % 97, 32 + len(words) % 61, 3)
@@ -165,11 +132,22 @@ class _Image(Decoder):
         size = self._size and (self._size[::-1] if swap else self._size)
         pixels, mode = self._pixels(opened, data, size)
         if size:
-            pixels = _resized(pixels, size, self._resample)
+            pixels = self._resized(pixels, mode, size)
         pixels = in_srgb(pixels[..., :3] if mode == "RGB" else pixels, mode, opened.info)
         pixels = np.flip(pixels.swapaxes(0, 1) if swap else pixels, flips)
         original = (width, height) if swap else (height, width)
         return Decoded(np.ascontiguousarray(pixels.transpose(2, 0, 1)), {"size": original})
+
+    def _resized(self, pixels: Pixels, mode: str, size: tuple[int, int]) -> Pixels:
+        if pixels.shape[:2] == size:
+            return pixels
+        if self._may_use_torch:
+            resized: Pixels = torch_module().resize(pixels, size, self._resample)
+            return resized
+        mode = "RGBX" if mode == "RGB" and pixels.shape[2] == 4 else mode
+        whole = self._pillow.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
+        resample = self._pillow.Resampling[self._resample.upper()]
+        return np.atleast_3d(np.asarray(whole.resize(size[::-1], resample)))
 
     def _pixels(self, opened: Any, data: bytes, size: tuple[int, int] | None) -> tuple[Pixels, str]:
         """The pixels as RGB, L or CMYK, at no less than `size`."""

@@ -1,14 +1,19 @@
 """Text to token ids, through a Hugging Face fast tokenizer."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._errors import ConfigError, RequestError
+from .._spec.declarations import Window, Windows
+from .._spec.dtypes import is_count
 from ._base import Decoder, check_limits, require
 from ._text import read_text
+
+_MOST_WINDOW_TOKENS = 1 << 22  # In all the windows of one text, however much they overlap.
 
 
 def _own_copy(given: Any) -> Any:
@@ -26,29 +31,89 @@ def _own_copy(given: Any) -> Any:
     return copy
 
 
+@dataclass(frozen=True)
+class _Settings:
+    max_length: int
+    add_special_tokens: bool
+    types: str | None
+    stride: int | None
+    offsets: bool
+
+
 class _Tokens(Decoder):
     _dims = (-1,)
     _dtype = np.int64
 
-    def __init__(self, tokenizer: Any, max_length: int, special: bool, max_bytes: int) -> None:
+    def __init__(
+        self, tokenizer: Any, settings: _Settings, after: str | None, max_bytes: int
+    ) -> None:
         # While it works, the tokenizer keeps a hundred bytes or so for each token.
         super().__init__(read_text, max_bytes, expansion=100)
-        self._encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
-        self._max_length = max_length
-        self._special = special
+        self._settings = settings
+        self._after = after
+        self._aligned = (settings.types,) if settings.types else ()
+        self._fans_out = settings.stride is not None
+        self._gives_windows = bool(self._fans_out or settings.types or settings.offsets)
+        self._encode = tokenizer.encode_batch
+        if not settings.offsets:
+            self._encode = getattr(tokenizer, "encode_batch_fast", self._encode)
 
-    def __call__(self, items: list[bytes]) -> list[Any]:
-        values = super().__call__(items)
-        good = [index for index, value in enumerate(values) if isinstance(value, str)]
-        encoded = self._encode([values[index] for index in good], add_special_tokens=self._special)
+    def __call__(self, items: list[Any]) -> list[Any]:
+        values = list(map(self._pair if self._after else self._one, items))
+        good = [index for index, value in enumerate(values) if not isinstance(value, RequestError)]
+        special = self._settings.add_special_tokens
+        encoded = self._encode([values[index] for index in good], add_special_tokens=special)
         for index, encoding in zip(good, encoded, strict=True):
-            if len(encoding) <= self._max_length:
-                values[index] = np.array(encoding.ids, np.int64)
-            else:
-                values[index] = RequestError(
-                    f"got {len(encoding)} tokens, expected at most {self._max_length}"
-                )
+            text = values[index][1] if self._after else values[index]
+            values[index] = self._value(encoding, text)
         return values
+
+    def _pair(self, items: tuple[bytes, bytes]) -> Any:
+        first, second = map(self._one, items)
+        if isinstance(first, RequestError):
+            return RequestError(f"in '{self._after}', {first}")
+        return second if isinstance(second, RequestError) else (first, second)
+
+    def _value(self, encoding: Any, text: str) -> Any:
+        settings = self._settings
+        if len(encoding) > settings.max_length and settings.stride is None:
+            return RequestError(
+                f"got {len(encoding)} tokens, expected at most {settings.max_length}"
+            )
+        ids = np.array(encoding.ids, np.int64)
+        if not self._gives_windows:
+            return ids
+        own = np.array([each == bool(self._after) for each in encoding.sequence_ids], bool)
+        spans = self._spans(own)
+        if isinstance(spans, RequestError):
+            return spans
+        aligned = {name: np.array(encoding.type_ids, np.int64) for name in self._aligned}
+        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2) if settings.offsets else None
+        windows = Windows()
+        for span in spans:
+            note = None
+            if offsets is not None:
+                note = {"text": text, "offsets": np.where(own[span, None], offsets[span], -1)}
+            windows.append(Window(ids[span], {k: v[span] for k, v in aligned.items()}, note))
+        return windows
+
+    def _spans(self, own: Any) -> list[Any] | RequestError:
+        """The places of each window's tokens. All hold the tokens that are not the text's own."""
+        max_length, stride = self._settings.max_length, self._settings.stride or 0
+        if len(own) <= max_length:
+            return [slice(None)]
+        places = np.flatnonzero(own)
+        others = len(own) - len(places)
+        room = max_length - others
+        if room <= stride:
+            most = max_length - stride - 1
+            return RequestError(f"got {others} tokens beside this text, expected at most {most}")
+        starts = range(0, len(places) - stride, room - stride)
+        if len(starts) * max_length > _MOST_WINDOW_TOKENS:
+            most = _MOST_WINDOW_TOKENS // max_length
+            return RequestError(f"got a text of {len(starts)} windows, expected at most {most}")
+        before, after = np.arange(places[0]), np.arange(places[-1] + 1, len(own))
+        return [np.concatenate([before, places[at : at + room], after]) for at in starts]
 
 
 def tokens(
@@ -58,6 +123,10 @@ def tokens(
     truncate: bool = False,
     add_special_tokens: bool = True,
     max_bytes: int = 1 << 20,
+    after: str | None = None,
+    types: str | None = None,
+    stride: int | None = None,
+    offsets: bool = False,
 ) -> Decoder:
     """UTF-8 text as int64 token ids, in one call to the tokenizer for all texts.
 
@@ -68,11 +137,24 @@ def tokens(
         truncate: Cut a longer text at its end. By default it is refused.
         add_special_tokens: As the tokenizer's own argument.
         max_bytes: A longer text is refused before it is tokenized.
+        after: Encode pairs, whose first text is that of the input with this name. That input is
+            used up. With `truncate`, the longer text of a pair is cut.
+        types: The name of a further input, to hold the token type ids.
+        stride: Make a row of each window of a longer text. Windows overlap by this many tokens,
+            and each holds the whole first text of a pair.
+        offsets: Put `{"text", "offsets"}` into the row's context, under the input's name. For each
+            token, the offsets hold its first and its end character, or -1 if it is not of the text.
     """
     check_limits(max_length=max_length)
+    if stride is not None and (truncate or not is_count(stride, 0) or stride >= max_length):
+        raise ConfigError(
+            f"stride is {stride!r}, expected a whole number below max_length, and no truncate=True"
+        )
     own = _own_copy(tokenizer)
     own.no_padding()
     own.no_truncation()
     if truncate:
         own.enable_truncation(max_length)
-    return _Tokens(own, max_length, add_special_tokens, max_bytes)
+    return _Tokens(
+        own, _Settings(max_length, add_special_tokens, types, stride, offsets), after, max_bytes
+    )

@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from .._engine.awaiting import blocking
 from .._engine.definition import Hooks
 from .._errors import ConfigError, RequestError
 from .._tensors.arrays import is_array, torch_module
@@ -15,9 +17,12 @@ from .._tensors.batch import Batch, hook_argument
 
 DEFAULT_CONTENT_TYPE = "application/json"
 CONTENT_TYPE = "content_type"  # a request parameter, and a key of what `output_fn` wrote
+_TEXT_TYPES = (DEFAULT_CONTENT_TYPE, "text/csv")  # SageMaker gives `input_fn` these as str.
 _BARE_INPUT = "input"  # the name of what `input_fn` returns, if that is no dict
 _ARGUMENTS = {
+    "pre_model_fn": "model_dir",
     "model_fn": "model_dir",
+    "model_warmup_fn": "model_dir, model",
     "check_fn": "request",
     "batch_input_fn": "rows",
     "batch_predict_fn": "batch, model",
@@ -60,7 +65,14 @@ def load_script(
 ) -> Hooks:
     """Calls `model_fn`. A result that is no mapping goes by the name of the only output."""
     _check_script(script)
-    model = torch_module().for_inference(script["model_fn"](model_dir), device)
+    script = {name: blocking(script[name]) for name in _ARGUMENTS.keys() & script.keys()}
+    if "pre_model_fn" in script:
+        script["pre_model_fn"](model_dir)
+    model = script["model_fn"](model_dir)
+    if "torch" in sys.modules:
+        model = torch_module().for_inference(model, device)
+    if "model_warmup_fn" in script:
+        script["model_warmup_fn"](model_dir, model)
     transform = script.get("batch_transform_fn")
     preprocess, postprocess = script.get("batch_input_fn"), script.get("batch_output_fn")
     reader = _Reader(script["input_fn"]) if "input_fn" in script and not preprocess else None
@@ -114,7 +126,7 @@ class _Reader:
                 )
             data = data.item() if data.size == 1 else data
         try:
-            made = self._input_fn(data, request.parameters.get(CONTENT_TYPE, DEFAULT_CONTENT_TYPE))
+            made = self._call(data, request.parameters.get(CONTENT_TYPE))
         except ValueError as error:
             # SageMaker scripts know no RequestError, and reject input this way.
             raise RequestError(f"the input could not be read ({type(error).__name__})") from error
@@ -123,6 +135,24 @@ class _Reader:
             if not isinstance(rows, str | bytes | list | tuple) and not getattr(rows, "ndim", 0):
                 raise RequestError(f"input '{name!s:.80}' is {type(rows).__name__}, expected rows")
         return {k: [v] if isinstance(v, str | bytes) else v for k, v in columns.items()}
+
+    def _call(self, body: Any, sent_type: Any) -> Any:
+        """Scripts expect text as str, as SageMaker's toolkit gives it, or as bytes. One that fails
+        on the first form gets the other."""
+        content_type = DEFAULT_CONTENT_TYPE if sent_type is None else sent_type
+        forms = [body]
+        if isinstance(body, bytes) and str(content_type).partition(";")[0].strip() in _TEXT_TYPES:
+            with contextlib.suppress(UnicodeDecodeError):
+                forms.insert(int(sent_type is None), body.decode("utf-8-sig"))
+        try:
+            return self._input_fn(forms[0], content_type)
+        except Exception as first:
+            if len(forms) == 1:
+                raise
+            try:
+                return self._input_fn(forms[1], content_type)
+            except (TypeError, AttributeError):
+                raise first from None
 
 
 class _Writer:
@@ -148,7 +178,7 @@ class _Writer:
         kind = self._types.get(name)
         if kind is list or kind is np.ndarray:
             return rows.tolist() if kind is list else rows
-        return torch_module().to_tensor(rows)
+        return torch_module().to_tensor(rows) if "torch" in sys.modules else rows
 
     def __call__(self, outputs: Batch) -> Mapping[str, Any]:
         prediction: Any = {name: self._restored(name, rows) for name, rows in outputs.items()}

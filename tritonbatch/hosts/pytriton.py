@@ -19,7 +19,7 @@ from .._spec.config import ERROR_OUTPUT, ModelConfig, TensorConfig
 from .._spec.declarations import Input, Output
 from .._spec.dtypes import BYTES, dtype_of
 from .._spec.options import Options
-from .._tensors.batch import Batch
+from .._tensors.batch import Batch, Results
 from ._plain import answer, plain_engine
 
 __all__ = ["batched"]
@@ -95,6 +95,8 @@ def batched(
     check: Callable[[Batch], Any] | None = None,
     preprocess: Callable[[Batch], Mapping[str, Any]] | None = None,
     postprocess: Callable[[Any, Batch], Any] | None = None,
+    fan_out: Callable[[Batch], Mapping[str, Any]] | None = None,
+    fan_in: Callable[[Results], Mapping[str, Any]] | None = None,
 ) -> dict[str, Any]:
     """The keyword arguments of `Triton.bind` for a function of one padded batch.
 
@@ -113,7 +115,14 @@ def batched(
         levels=config.batcher.priority_levels,
         default_level=config.batcher.default_priority_level,
     )
-    hooks = Hooks(predict=predict, check=check, preprocess=preprocess, postprocess=postprocess)
+    hooks = Hooks(
+        predict=predict,
+        check=check,
+        preprocess=preprocess,
+        postprocess=postprocess,
+        fan_out=fan_out,
+        fan_in=fan_in,
+    )
     engine = plain_engine(
         Definition(described, hooks, inputs, outputs, options, device), "PyTriton"
     )

@@ -71,6 +71,7 @@ class LocalModel:
         if version is None:
             version = max(served_versions(self._directory, config), default=1)
         path = self._directory / str(version) / (config.get("default_model_filename") or "model.py")
+        self._whole_lists = False  # The comparison of answers sets it, to make requests meet.
         self._has_strategy = _strategy.is_active(path.parent, config, None)
         sys.modules.setdefault("triton_python_backend_utils", _backend)
         place, _, index = str(device).partition(":")
@@ -193,7 +194,7 @@ class LocalModel:
 
     def _answer(self, requests: list[_backend.InferenceRequest]) -> None:
         with self._running():
-            for some in self._lists(requests):
+            for some in [requests] if self._whole_lists else self._lists(requests):
                 with _passing_on_interrupts():
                     responses = self.model.execute(some)
                 if responses is not None and len(responses) != len(some):

@@ -98,6 +98,10 @@ def read_config(directory: Path) -> ConfigFile:
         hint = f" Rename {near[0]}." if near else " A model's folder holds it and 1/model.py."
         if inside := sorted(str(each.parent) for each in directory.glob("*/config.pbtxt")):
             hint = f" Name one of its models: {', '.join(inside)}"
+        if any(
+            b"auto_complete_config" in each.read_bytes() for each in directory.glob("*/model.py")
+        ):
+            hint = " Write it, since auto_complete_config cannot declare ragged inputs or levels."
         raise ToolError(f"there is no {path}.{hint}")
     text, encoding = decode_text(path.read_bytes())
     findings = []

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -73,11 +74,31 @@ def generate(
                 sizes = itertools.cycle(rotated)
             elif uneven and -1 in tensor.wire_dims and not _FOLLOWER.search(tensor.name):
                 sizes = itertools.cycle([next(turns)])
-            shape = (*rows, *(next(sizes) if size < 0 else size for size in tensor.wire_dims))
             declared = (inputs or {}).get(tensor.name, Input())
+            least, most = declared.min_length, declared.max_length or math.inf
+            within = (int(min(max(size, least), most)) for size in sizes)
+            shape = (*rows, *(next(within) if size < 0 else size for size in tensor.wire_dims))
             request[tensor.name] = _values(tensor, shape, length, declared, random)
+        for name, declared in (inputs or {}).items():
+            if name in request and declared.trim in request:
+                _pad_as_a_client(request, name, declared, config, random)
         requests.append(request)
     return requests
+
+
+def _pad_as_a_client(
+    request: Arrays, name: str, declared: Input, config: ModelConfig, random: Any
+) -> None:
+    """Makes the input that `trim=` names say that some of the input `name` is padding."""
+    source, dims = declared.trim or "", config.inputs[name].wire_dims
+    shape = request[name].shape[-len(dims) :]
+    sizes = [size for size, dim in zip(shape, dims, strict=True) if dim < 0] or shape[:1]
+    if request[source].size > len(sizes):
+        places = np.arange(request[source].shape[-1])
+        real = len(places) - int(random.integers((len(places) + 1) // 2))
+        request[source][:] = (places[::-1] if declared.side == "left" else places) < real
+    else:
+        request[source][:] = sizes if declared.decode else [max(size - 1, 1) for size in sizes]
 
 
 def _values(
@@ -91,6 +112,11 @@ def _values(
             wrap(" ".join(random.choice(_WORDS, words))) for _ in range(np.prod(shape, dtype=int))
         ]
         return np.array(items, dtype=object).reshape(shape)
+    if declared.decode:
+        file = getattr(declared.decode, "_sample", str.encode)(
+            " ".join(random.choice(_WORDS, length))
+        )
+        return np.frombuffer(file, np.uint8).reshape(*shape[:-1], -1)
     if "mask" in tensor.name.lower():
         values = np.ones(shape)
     elif dtype.is_float:
@@ -114,8 +140,8 @@ def read_samples(path: Path, config: ModelConfig) -> list[Arrays]:
     required = [name for name, each in config.inputs.items() if not each.optional]
     sole = required[0] if len(required) == 1 else None
     if path.is_dir() or path.suffix.lower() == ".txt":
-        if sole is None or config.inputs[sole].dtype is not BYTES:
-            raise ToolError(f"{path} needs a model with one BYTES input. Give a JSON file")
+        if sole is None or config.inputs[sole].dtype.name not in ("BYTES", "UINT8"):
+            raise ToolError(f"{path} needs a model with one BYTES or UINT8 input. Give a JSON file")
         if path.is_dir():
             files = [each for each in sorted(path.iterdir()) if each.is_file() and _is_data(each)]
             records: list[tuple[str, Any]] = [(str(each), each.read_bytes()) for each in files]

@@ -143,7 +143,11 @@ class Trial:
         return results
 
     def _watch(self, batch: Batch) -> None:
-        for field in batch._layout.fields if self._model._config.max_batch_size else ():
+        for field in (
+            batch._layout.fields
+            if self._instance and self._instance.engine.signature.batched
+            else ()
+        ):
             if field.axes and field.ragged and not field.declared.packed:
                 self.ragged.setdefault(field.name, field)
 
@@ -189,7 +193,10 @@ class Trial:
 
     def _alternatives(self) -> Iterator[tuple[str, Input, str]]:
         declarations = self._instance.engine.signature.inputs if self._instance else {}
+        sent = self._instance and self._instance.engine.signature
         for name, field in list(self.ragged.items()):
+            if sent and name not in sent.config.inputs and not sent.makes_inputs:
+                continue  # A decoder made it, and it follows that decoder's input.
             declared = declarations.get(name, Input())
             side: Any = "left" if declared.side == "right" else "right"
             fix = f'the wrong side. With side="{side}"'
@@ -201,7 +208,7 @@ class Trial:
 
     def _misread_padding(self) -> str:
         declared = [field.declared for field in self.ragged.values()]
-        masks = [name for each in declared if (name := each.mask or each.lengths)]
+        masks = [name for each in declared if (name := each.mask or each.lengths or each.trim)]
         if not masks:
             return (
                 'no mask, so the model reads padding as data. Add tb.Input(mask="mask") and use it'
@@ -213,11 +220,14 @@ class Trial:
         bare = [n for n, f in self.ragged.items() if not (f.declared.mask or f.declared.lengths)]
         if bare:
             cause += f", or reads the padding of input '{bare[0]}', which has none"
+        if any(len(field.axes) > 1 for field in self.ragged.values()):
+            cause += ". Convolutions also read across the edge of an image, whatever the mask says"
         if any(each.side == "left" for each in declared):
             cause += '. With side="left", positions must follow the mask too, as position_ids do'
         return cause
 
     def _way_out(self) -> str:
+        never = " and ".join(f'"{name}": tb.Input(ragged=False)' for name in self.ragged)
         if self._model._config.has_ragged_input:
-            return "remove allow_ragged_batch from its config"
-        return "give its rows one shape, or set tb.Options(max_rows=1)"
+            return f"remove allow_ragged_batch from its config, or declare {never}"
+        return f"declare {never}, so that only rows of equal shape share a call"

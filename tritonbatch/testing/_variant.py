@@ -11,7 +11,7 @@ from .._tensors.batch import Batch
 from ..hosts._triton.instance import Instance
 from ._local import LocalModel
 
-_UNCUT = {"plan": "single", "max_elements": str(2**62), "max_retries": "0", "scheduler": "inline"}
+_UNCUT = {"plan": "single", "max_elements": str(2**62), "max_retries": "0"}
 
 
 def _holder(model: LocalModel) -> tuple[Any, str] | None:
@@ -38,13 +38,15 @@ def _replaced(model: LocalModel, settings: Mapping[str, str], **changes: Any) ->
         config, parameters={**config.parameters, **settings, "metrics": "false"}
     )
     variant = Instance(
-        dataclasses.replace(original.definition, config=config, **changes), original.args
+        dataclasses.replace(original.definition, config=config, **changes), original.args, "inline"
     )
     setattr(*holder, variant)
+    kept, model._whole_lists = model._whole_lists, bool(variant.engine.signature.options.join)
     try:
         yield variant
     finally:
         setattr(*holder, original)
+        model._whole_lists = kept
 
 
 @contextlib.contextmanager
@@ -61,7 +63,7 @@ def in_one_call(
         watch(batch)
         return hooks.predict(batch)
 
-    inputs = {**instance.engine.signature.inputs, **inputs}
+    inputs = {**(instance.definition.inputs or {}), **inputs}
     watched = dataclasses.replace(hooks, predict=predict)
     with _replaced(model, _UNCUT | settings, hooks=watched, inputs=inputs) as variant:
         yield variant.engine.stats

@@ -7,15 +7,14 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class TritonPythonModel(tb.Model):
-    inputs = {"input_ids": tb.Input(pad=0, mask="attention_mask", bounds=(0, 30521))}
+    inputs = {
+        "input_ids": tb.Input(
+            pad=0, mask="attention_mask", bounds=(0, 30521), min_length=1, max_length=512
+        )
+    }
 
     def load(self):
         self.net = tb.unpadded(AutoModel.from_pretrained(NAME).to(self.device).eval())
-
-    def check(self, request):
-        length = request["input_ids"].shape[1]
-        if not 1 <= length <= 512:
-            raise tb.RequestError(f"input 'input_ids' has {length} tokens, expected 1 to 512")
 
     def predict(self, batch):
         hidden = self.net(**batch).last_hidden_state

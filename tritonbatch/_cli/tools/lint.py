@@ -45,8 +45,8 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
     if has_code and name == "model.py" and backend not in ("", "python"):
         problem = f'there is a model.py, but the backend is "{backend}". Write: backend: "python"'
         yield Finding(file.line_of("backend"), problem, backend.lower() == "python")
-    if is_python(file) and not (config.get("input") and config.get("output")):
-        problem = 'inputs or outputs are missing. Add: input { name: "x" data_type: ... }'
+    if is_python(file) and not config.get("input"):
+        problem = 'the inputs are missing. Add: input { name: "x" data_type: ... }'
         yield Finding(0, problem, not file.text.strip())
     if config.get("platform") == "python":
         yield Finding(file.line_of("platform"), 'python is no platform. Write: backend: "python"')
@@ -97,8 +97,12 @@ def _size(dims: list[int]) -> tuple[int, int]:
 def _batching(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
     if config.ensemble:
         return
-    if config.max_batch_size == 0:
-        problem = "with no max_batch_size, requests never share a call. Add: max_batch_size: 64"
+    code = b"".join(each.read_bytes() for each in file.path.parent.glob("[0-9]*/*.py"))
+    if config.max_batch_size == 0 and "join" not in config.parameters and b"join=" not in code:
+        problem = (
+            "with no max_batch_size, requests never share a call. Add: max_batch_size: 64, or to "
+            'keep the clients as they are, add to the model: tb.Options(join="stack")'
+        )
         yield Finding(file.line_of("max_batch_size"), problem, False)
     if is_python(file) and not config.sequence_batching:
         for word, advice in config.batching_advice():

@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -62,6 +63,26 @@ def _own_libpython() -> dict[str, str]:
     return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {own}".strip()}
 
 
+def _start_up_code() -> str:
+    """Goes before the first module that a model's process imports.
+
+    The embedded server starts Python in isolation: in the ASCII locale, and blind to PYTHONPATH and
+    to the user's own packages. This makes it see what `tritonbatch check` sees.
+    """
+    first = [
+        os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each
+    ]
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return (
+        "import locale, site, sys\n"
+        f"sys.path[:0] = {first!a}\n"
+        f"list(map(site.addsitedir, {user!a}))\n"
+        "locale.setlocale(locale.LC_CTYPE, 'C.UTF-8')\n"
+        "sys.stdout.reconfigure(encoding='utf-8', line_buffering=True)\n"
+        "sys.stderr.reconfigure(encoding='utf-8', errors='backslashreplace')\n"
+    )
+
+
 def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
     if found := shutil.which("tritonserver"):
         command, environment = [found], dict(os.environ)
@@ -80,7 +101,10 @@ def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
         backend = scratch / "backends" / "python"
         backend.mkdir(parents=True)
         for file in (stub, *(home / "backends" / "python").glob("*triton_python*")):
-            (backend / file.name).symlink_to(file)
+            if file.suffix == ".py":
+                (backend / file.name).write_text(_start_up_code() + file.read_text())
+            else:
+                (backend / file.name).symlink_to(file)
         command = [str(home / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
         environment = with_library_path([sysconfig.get_config_var("LIBDIR"), *embedded_libraries()])
         environment |= _own_libpython()

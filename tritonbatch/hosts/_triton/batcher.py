@@ -7,7 +7,7 @@ from ..._engine.definition import Definition, Hooks
 from ..._errors import ConfigError
 from ..._spec.declarations import Input, Output
 from ..._spec.options import Options
-from ..._tensors.batch import Batch
+from ..._tensors.batch import Batch, Results
 from .instance import Instance, instance_config, instance_device
 
 
@@ -24,6 +24,8 @@ class Batcher:
         check: As `tb.Model.check`.
         preprocess: As `tb.Model.preprocess`.
         postprocess: As `tb.Model.postprocess`.
+        fan_out: As `tb.Model.fan_out`.
+        fan_in: As `tb.Model.fan_in`.
 
     Attributes:
         device: Where the batches arrive.
@@ -41,11 +43,20 @@ class Batcher:
         check: Callable[[Batch], Any] | None = None,
         preprocess: Callable[[Batch], Mapping[str, Any]] | None = None,
         postprocess: Callable[[Any, Batch], Any] | None = None,
+        fan_out: Callable[[Batch], Mapping[str, Any]] | None = None,
+        fan_in: Callable[[Results], Mapping[str, Any]] | None = None,
     ) -> None:
         if not callable(predict):
             raise ConfigError(f"predict is {predict!r}, expected a function of one batch")
-        hooks = Hooks(predict=predict, check=check, preprocess=preprocess, postprocess=postprocess)
-        device = instance_device(args) if device is None else device
+        hooks = Hooks(
+            predict=predict,
+            check=check,
+            preprocess=preprocess,
+            postprocess=postprocess,
+            fan_out=fan_out,
+            fan_in=fan_in,
+        )
+        device = instance_device(args, options) if device is None else device
         definition = Definition(instance_config(args), hooks, inputs, outputs, options, device)
         self._instance = Instance(definition, args)
         self._instance.finish_loading()

@@ -82,7 +82,8 @@ class _Forward:
         }
         if gpu:
             torch_module().synchronize()  # Dropping the response frees what is being copied.
-        if tensors or "torch" in sys.modules:
+        only_bytes = all(array.dtype == object for array in arrays.values())
+        if tensors or (only_bytes and "torch" in sys.modules):
             return {name: torch_module().to_tensor(value) for name, value in outputs.items()}
         return outputs
 

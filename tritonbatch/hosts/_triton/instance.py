@@ -14,6 +14,7 @@ from ..._engine.preemptive import Preemptive
 from ..._engine.records import Outcome, Request
 from ..._errors import ConfigError
 from ..._spec.config import ModelConfig
+from ..._spec.options import Options, with_parameters
 from ..._tensors.arrays import torch_module
 from .heap import collect_requests, exempt_loaded_objects, keep_freed_memory
 from .metrics import Metrics
@@ -22,23 +23,33 @@ from .wire import ServerLog, Wire
 
 def instance_config(args: Mapping[str, str]) -> ModelConfig:
     config = ModelConfig.read(json.loads(args["model_config"]))
-    if not config.inputs or not config.outputs:
+    if not config.inputs:
         raise ConfigError(
-            "the config must list the model's inputs and outputs. Add lines such as: "
+            "the config must list the model's inputs. Add lines such as: "
             'input { name: "x" data_type: TYPE_FP32 dims: [4] }'
         )
     return config
 
 
-def instance_device(args: Mapping[str, str]) -> Any:
-    """The device that the instance group gives this instance, made the current one."""
+def instance_device(args: Mapping[str, str], options: Any) -> Any:
+    """The device that the instance group gives this instance, made the current one.
+
+    For a model of NumPy arrays it is only a name, since torch must not be imported.
+    """
     on_gpu = args.get("model_instance_kind") == "GPU"
     name = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
+    declared = options if isinstance(options, Options) else Options()
+    parameters = ModelConfig.read(json.loads(args["model_config"])).parameters
+    if with_parameters(declared, parameters).arrays == "numpy":
+        return name
     return torch_module().activate(torch_module().check_device(name))
 
 
 class Instance:
-    def __init__(self, definition: Definition, args: Mapping[str, str]) -> None:
+    def __init__(
+        self, definition: Definition, args: Mapping[str, str], scheduler: str | None = None
+    ) -> None:
+        """`scheduler` overrides the one that the model asks for or implies."""
         self.definition, self.args = definition, args
         config, version = definition.config, args.get("model_version", "")
         _strategy.max_list_elements(config.parameters)
@@ -51,15 +62,16 @@ class Instance:
         log = ServerLog(config.name)
         self._wire = wire = Wire(config, log, _strategy.is_active(*self._place))
         self.engine = engine = Engine(definition, wire.server(), log)
-        options = engine.signature.options
+        options, hooks = engine.signature.options, definition.hooks
         self._reads_parameters = bool(
-            config.levels or engine.signature.parameter_users or definition.hooks.check
+            config.levels or engine.signature.parameter_users or hooks.check or hooks.fan_in
         )
         self._preemptive = None
-        if options.scheduler == "preemptive":
+        # Triton hands over the requests of a model without batching one at a time.
+        if (scheduler or ("preemptive" if options.join else options.scheduler)) == "preemptive":
             if not engine.server.send:
                 raise ConfigError(
-                    'scheduler="preemptive" needs Triton 24.06 or later, or the line: '
+                    'scheduler="preemptive" and join= need Triton 24.06 or later, or the line: '
                     "model_transaction_policy { decoupled: true }"
                 )
             self._preemptive = Preemptive(engine)
@@ -71,6 +83,11 @@ class Instance:
         if not self.engine.device.is_asynchronous:
             keep_freed_memory()
         advice = [text for _, text in self.definition.config.batching_advice()]
+        if advice and not (self._place[0].parent / "config.pbtxt").exists():
+            advice = [
+                f"{text} (auto_complete_config cannot set all of that, so write a config.pbtxt)"
+                for text in advice
+            ]
         advice += filter(None, [_strategy.absence_advice(*self._place)])
         advice += filter(None, [_strategy.budget_advice(self._place[1])])
         for text in advice:

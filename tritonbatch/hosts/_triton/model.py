@@ -5,11 +5,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ..._engine.awaiting import blocking
 from ..._engine.definition import Definition, Hooks
 from ..._errors import ConfigError
 from ..._spec.declarations import Input, Output
 from ..._spec.options import Options
-from ..._tensors.batch import Batch
+from ..._tensors.batch import Batch, Results
 from .._script import load_script, namespace_of
 from .instance import Instance, instance_config, instance_device
 
@@ -25,7 +26,8 @@ class Model:
         directory: The folder of this version of the model, which holds `model.py`.
         args: What Triton passed to `initialize`.
 
-    `load` may still set `inputs`, `outputs`, `options` and `device`.
+    `load` may still set `inputs`, `outputs`, `options` and `device`. It and every hook may be
+    an `async def`.
     """
 
     inputs: Mapping[str, Input] = {}
@@ -38,6 +40,10 @@ class Model:
     if not TYPE_CHECKING:  # where it would hide misspelt attributes
 
         def __getattr__(self, name: str) -> Any:
+            if name == "device" and "args" in vars(self):
+                # It waits until it is needed, because `load` may still choose NumPy arrays.
+                self.device = instance_device(self.args, self.options)
+                return self.device
             if name in ("device", "directory", "_tritonbatch"):
                 raise AttributeError(
                     f"self.{name} is set by tb.Model.initialize. If you have written "
@@ -51,6 +57,10 @@ class Model:
     def check(self, request: Batch) -> None:
         """Optional. Sees one request's arrays and `parameters`, and may raise `tb.RequestError`."""
 
+    def fan_out(self, row: Batch) -> Mapping[str, Any]:
+        """Optional. Maps one decoded row of a request to lists of any number of rows."""
+        return {name: [value] for name, value in row.items()}
+
     def preprocess(self, rows: Batch) -> Mapping[str, Any]:
         """Optional. Maps lists of rows from many requests to the rows that are to be padded."""
         return rows
@@ -63,6 +73,10 @@ class Model:
         """Optional. Maps what `predict` returned to the config's outputs, before they are cut."""
         return outputs
 
+    def fan_in(self, results: Results) -> Mapping[str, Any]:
+        """Optional. Maps the results of all rows of one request, in order, to its response."""
+        return results
+
     def _hooks(self) -> Hooks:
         def overridden(name: str) -> Any:
             method = getattr(self, name)
@@ -70,17 +84,18 @@ class Model:
 
         if overridden("predict") is None:
             raise ConfigError("the model has no predict. Add: def predict(self, batch): ...")
-        return Hooks(
-            **{name: overridden(name) for name in ("check", "preprocess", "predict", "postprocess")}
-        )
+        names = ("check", "fan_out", "preprocess", "predict", "postprocess", "fan_in")
+        return Hooks(**{name: overridden(name) for name in names})
 
     # Triton calls the methods below.
 
     def initialize(self, args: Mapping[str, str]) -> None:
         self.args = args
-        self.device = instance_device(args)
+        vars(self).pop("device", None)
+        if args.get("model_instance_kind") == "GPU" or hasattr(type(self), "device"):
+            self.device = instance_device(args, self.options)
         self.directory = Path(args.get("model_repository", ""), args.get("model_version", ""))
-        self.load()
+        blocking(self.load)()
         declared = (self.inputs, self.outputs, self.options, self.device)
         definition = Definition(instance_config(args), self._hooks(), *declared)
         self._tritonbatch = Instance(definition, args)
@@ -107,6 +122,7 @@ def script(functions: ModuleType | Mapping[str, Any]) -> type[Model]:
     class Script(Model):
         def load(self) -> None:
             names = list(instance_config(self.args).outputs)
+            self.options = found.get("options", self.options)
             self._loaded = load_script(found, str(self.directory), self.device, names)
             for name in ("inputs", "outputs", "options"):
                 setattr(self, name, found.get(name, getattr(self, name)))

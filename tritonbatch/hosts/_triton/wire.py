@@ -186,7 +186,12 @@ class Wire:
     def _inputs(self, handle: Any, device: Device, copy: bool) -> dict[str, Any]:
         device.activate()
         return {
-            each.name(): self._tensors.read(each, device.name, copy, each.name() in self._bf16)
+            each.name(): self._tensors.read(
+                each,
+                device.name if device.is_asynchronous else "cpu",
+                copy,
+                each.name() in self._bf16,
+            )
             for each in handle.inputs()
         }
 
