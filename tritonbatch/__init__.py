@@ -5,7 +5,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from ._errors import RequestError
-from ._spec.declarations import Input, Output
+from ._spec.declarations import Input, Output, State
 from ._spec.options import Options
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ __all__ = [
     "Options",
     "Output",
     "RequestError",
+    "State",
     "collate",
     "decode",
     "forward",

@@ -206,7 +206,8 @@ def test_ragged_false_and_group_by_an_input_keep_rows_apart(local, hook):
 
 def test_an_empty_prompt_is_refused_alone_and_in_a_batch(local):
     body = """
-    inputs = {"x": tb.Input(decode=lambda items: [np.frombuffer(i, np.uint8) for i in items], min_length=1)}
+    letters = lambda items: [np.frombuffer(each, np.uint8) for each in items]
+    inputs = {"x": tb.Input(decode=letters, min_length=1)}
     def predict(self, batch): return {"y": batch["x"][:, 0]}
     """
     model = local("x BYTES [1]", "y UINT8 [1]", body)

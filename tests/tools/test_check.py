@@ -501,7 +501,8 @@ def test_joined_and_trimmed_models_are_checked_too(command, tmp_path, kind, valu
         ),
         "trim": ("tb.Input(trim='m')}, tb.Options()", "x FP32 [16]; m INT64 [16]", 8),
     }[kind]
-    body = f"inputs, options = {{'x': {declared}\ndef predict(s, b): x = b['x']; return {{'y': {value}}}"
+    body = f"inputs, options = {{'x': {declared}\n"
+    body += f"def predict(s, b): x = b['x']; return {{'y': {value}}}"
     found, text = check(command, tmp_path, inputs, "y FP32 [1]", body, max_batch_size=rows)
     assert (found, "warnings: 0" in text) == (status, True), text
 

@@ -4,6 +4,7 @@ import io
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import soundfile
 from harness import GATHER, ROOT, Served
 from PIL import Image
 
+from tritonbatch.client import InferenceError
 from tritonbatch.testing._samples import generate
 
 TEMPLATES = sorted(each.name for each in (ROOT / "configs").iterdir())
@@ -51,7 +53,14 @@ def test_every_template_passes_check_and_serves_as_it_is(command, triton, tmp_pa
     assert placed == with_levels.get(template, [])
     models = [load(triton, each) for each in sorted((tmp_path / "models").iterdir(), reverse=True)]
     assert models[-1].name == name
-    equal_alone(models[-1], generate(models[-1].client._config, [3, 9, 5]))
+    client = models[-1].client
+    if template == "stream":
+        assert [each["value"].item() for each in client.stream({"start": 3})] == [3, 2, 1]
+    elif template == "sequence":
+        with client.sequence() as sequence:
+            assert [sequence.infer({"chunk": [1, 2]})["total"].item() for _ in "ab"] == [3, 6]
+    else:
+        equal_alone(models[-1], generate(client._config, [3, 9, 5]))
     for model in reversed(models):
         triton.control.unload_model(model.name)
 
@@ -183,3 +192,44 @@ def test_transcribe_gives_the_text_of_each_window_alone(example):
         whole.strip(),
     ]
     assert "morning" in whole.lower()
+
+
+def test_generate_streams_the_greedy_tokens_of_each_prompt_alone(example):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    def streamed(prompt, count):
+        return list(model.client.stream({"prompt": prompt, "max_tokens": count}))
+
+    model, counts = example("generate"), (9, 3, 6, 12)
+    with ThreadPoolExecutor(4) as pool:
+        first = pool.map(streamed, TEXTS[:3], counts)
+        found = [*first, streamed(TEXTS[3], counts[3])]
+    net = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    for steps, text, count in zip(found, TEXTS, counts, strict=True):
+        prompt = tokenizer(text, return_tensors="pt")
+        alone = net.generate(**prompt, max_new_tokens=count, do_sample=False)[
+            0, prompt["input_ids"].shape[1] :
+        ]
+        assert [step["token"].item() for step in steps] == alone.tolist()
+        assert b"".join(step["text"].item() for step in steps).decode() == tokenizer.decode(alone)
+    with pytest.raises(InferenceError, match="length 0, expected at least 1"):
+        streamed("", 1)
+
+
+def test_features_of_chunks_equal_those_of_the_whole_recording(example):
+    def features(seed):
+        cuts = np.sort(np.random.default_rng(seed).integers(0, 3000, 3 * seed))
+        with model.client.sequence() as sequence:
+            chunks = (sequence.infer({"samples": chunk}) for chunk in np.split(sound, cuts))
+            return np.concatenate([each["features"][0] for each in chunks])
+
+    model, sound = example("stream_features"), np.random.default_rng(0).normal(size=4000)
+    with ThreadPoolExecutor(6) as pool:
+        whole, *chunked = pool.map(features, range(6))
+    frames = np.lib.stride_tricks.sliding_window_view(sound, 400)[::160] * np.hanning(401)[:400]
+    bands = np.maximum(1 - np.abs(np.arange(201)[:, None] * 0.4 - np.arange(80)), 0)
+    for found in (whole, *chunked):
+        np.testing.assert_allclose(
+            found, np.log(np.abs(np.fft.rfft(frames)) ** 2 @ bands), atol=1e-2
+        )

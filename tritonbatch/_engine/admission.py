@@ -35,6 +35,7 @@ class Admission:
         self._undescribed = not (
             signature.received or hooks.read or hooks.fan_out or hooks.preprocess
         )
+        self._one_row_only = signature.streams or bool(signature.config.sequences)
         self._completes = bool(self._optional or self._undescribed or signature.adds_row_axis)
 
     def check(self, requests: list[Request]) -> list[Outcome]:
@@ -96,6 +97,9 @@ class Admission:
         return None
 
     def _accepted(self, whole: Rows, runs: Sequence[Rows]) -> Outcome:
+        if self._one_row_only and (count := sum(rows.count for rows in runs)) > 1:
+            problem = f"input '{next(iter(whole.inputs))}' has {count} rows, expected 1 in a stream"
+            return Outcome(whole.request, error=Failure("INVALID_ARG", f"{problem} or a sequence"))
         if self._hooks.check:
             ask = functools.partial(self._ask_hook, whole, runs)
             return self._isolator.alone("check", whole.request, ask)

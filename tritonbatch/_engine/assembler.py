@@ -14,7 +14,14 @@ from .stats import Stats
 
 
 class Assembler:
-    def __init__(self, builder: ResponseBuilder, max_fan_out: int, stats: Stats) -> None:
+    def __init__(
+        self,
+        builder: ResponseBuilder,
+        max_fan_out: int,
+        stats: Stats,
+        on_close: Callable[[Outcome], None] | None,
+    ) -> None:
+        self._on_close = on_close
         self._builder = builder
         self._max_fan_out = max_fan_out
         self._stats = stats
@@ -42,11 +49,14 @@ class Assembler:
         """Responds to the requests that these outcomes finish. Returns the rows still to do."""
         unfinished: list[Rows] = []
         for outcome in outcomes:
-            response = outcome if outcome.error else self._count(outcome)
-            if response:
+            is_response = outcome.error or (outcome.outputs is not None and not outcome.rows)
+            response = outcome if is_response else self._count(outcome)
+            if response and response.final:
                 self._close(response, respond)
-            else:
-                unfinished += outcome.next_rows
+                continue
+            if response:
+                respond(response)
+            unfinished += outcome.next_rows
         return self.still_open(unfinished)
 
     def _count(self, outcome: Outcome) -> Outcome | None:
@@ -62,12 +72,20 @@ class Assembler:
             if rows and outputs is not None:
                 if not left and self._builder.sends_as_split and request not in self._parts:
                     return Outcome(request, None, outputs)
-                part = Part(rows.place, rows.count, rows.group.layout, rows.context, outputs)
+                part = Part(
+                    rows.place, rows.step, rows.count, rows.group.layout, rows.context, outputs
+                )
                 self._parts.setdefault(request, []).append(part)
             elif rows and (refusal := self._beyond_fan_out(rows, outcome.next_rows)):
                 return refusal
             parts = self._parts.get(request, [])
-        return None if left else self._builder.build(request, parts)
+            if self._builder.streams:
+                self._parts.pop(request, None)
+        if left and not (parts and self._builder.streams):
+            return None
+        response = self._builder.build(request, parts)
+        response.final = not left or response.error is not None
+        return response
 
     def _beyond_fan_out(self, rows: Rows, made: Sequence[Rows]) -> Outcome | None:
         if not made or len(made[0].place) == len(rows.place):
@@ -86,6 +104,8 @@ class Assembler:
                 return
             self._parts.pop(response.request, None)
             self._rows_made.pop(response.request, None)
+        if self._on_close:
+            self._on_close(response)
         if response.error:
             self._stats.refusals[response.error.code] += 1
             self._stats.wrong_outputs += response.error.is_wrong_output

@@ -1,5 +1,6 @@
 """The stage that decodes one input of many requests in one call."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from .._errors import Failure, OutputError, RequestError
 from .._spec.declarations import Decoded, Decoder
 from .._spec.signature import Signature
 from .._tensors.arrays import as_array, is_array, on_host, size_of
-from .._tensors.copies import copy_value
+from .._tensors.copies import Remakeable, copy_value
 from .awaiting import blocking
 from .records import Outcome, Rows
 
@@ -106,7 +107,18 @@ class DecodeStage:
 
     def _call(self, items: list[bytes]) -> Any:
         values = self._decode(items)
-        return values if self._built_in else copy_value(values)  # A built-in one keeps nothing.
+        if not self._built_in:
+            return copy_value(values)  # The author's decoder may use them again.
+        # A document is nearly always used once, so it is parsed again only for a retry.
+        return [
+            Remakeable(value, functools.partial(self._again, item))
+            if type(value) in (dict, list)
+            else value
+            for item, value in zip(items, values, strict=True)
+        ]
+
+    def _again(self, item: bytes) -> Any:
+        return self._decode([item])[0]
 
     def _one_by_one(self, items: list[bytes]) -> list[Any]:
         """Finds the element that made the decoder raise, so that its row can be named."""

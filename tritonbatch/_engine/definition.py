@@ -5,12 +5,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .._errors import ConfigError
 from .._spec.config import ModelConfig
-from .._spec.declarations import Input, Output
+from .._spec.declarations import Input, Output, State
 from .._spec.options import Options
 from .._spec.signature import Signature
 from .._tensors.batch import Batch, Results
 from .awaiting import blocking
+
+
+def refuse_generator(predict: Any) -> None:
+    for function in (inspect.unwrap(predict), type(predict).__call__):
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(
+                "predict yields, so its rows could not join or leave between steps. To stream, "
+                "return one step at a time, keep the rest in tb.State, set "
+                'tb.Options(until="done"), and add to the config: '
+                "model_transaction_policy { decoupled: true }"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +39,7 @@ class Hooks:
     fan_in: Callable[[Results], Mapping[str, Any]] | None = None  # The same, for rows that fan out.
 
     def __post_init__(self) -> None:
+        refuse_generator(self.predict)
         for name, hook in vars(self).items():
             object.__setattr__(self, name, blocking(hook))
 
@@ -50,6 +63,7 @@ class Definition:
     outputs: Mapping[str, Output] | None = None
     options: Options | None = None
     device: Any = "cpu"
+    state: Mapping[str, State] | None = None
 
     def signature(self) -> Signature:
         return Signature(
@@ -59,6 +73,7 @@ class Definition:
             self.options,
             makes_inputs=bool(self.hooks.read or self.hooks.fan_out or self.hooks.preprocess),
             makes_outputs=bool(self.hooks.write or self.hooks.fan_in),
+            state=self.state,
             has_fan_out=bool(self.hooks.fan_out),
             parameter_users=self.hooks.parameter_users(),
         )

@@ -61,7 +61,10 @@ class _Inline:
         self.take_back(admitted)
 
     def respond(self, response: Outcome) -> None:
-        self.responses[response.request] = response
+        if self._engine.signature.streams and self._engine.server.send:
+            self._engine.server.send(response)
+        else:
+            self.responses[response.request] = response
 
     def take_back(self, rows: list[Rows]) -> None:
         for each in rows:

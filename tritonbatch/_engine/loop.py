@@ -8,6 +8,7 @@ from typing import Protocol
 
 from .._current import current
 from .._plan.planner import Planner
+from .._spec.config import DISCARD_PARAMETER
 from .._tensors.placement import open_device
 from .admission import Admission
 from .assembler import Assembler
@@ -17,7 +18,9 @@ from .prediction import Predictor
 from .preparation import Preparation
 from .records import Call, Log, Outcome, Request, Rows, Server, failures, requests_of
 from .responses import ResponseBuilder
+from .sequences import Sequences
 from .stats import Stats
+from .steps import Steps
 
 # Asking the server whether a request is cancelled takes a round trip, and the first question must
 # also wake a sleeping thread. The questions may take this share of the time that is at stake.
@@ -53,12 +56,19 @@ class Engine:
         self.isolator = isolator = Isolator(signature.options, device, self.log, self.stats)
         hooks = definition.hooks
         self.preparation = Preparation(signature, hooks, isolator, self.stats)
+        self.steps = Steps(signature, device) if signature.step_keys else None
         builder = ResponseBuilder(signature, hooks, isolator)
-        self.assembler = Assembler(builder, signature.options.max_fan_out, self.stats)
+        self.assembler = Assembler(
+            builder,
+            signature.options.max_fan_out,
+            self.stats,
+            self.steps.close if self.steps else None,
+        )
         self._admission = Admission(signature, hooks, isolator, device, self.preparation.stages)
         self._predictor = Predictor(
-            signature, hooks, isolator, device, self.planner, self.stats, self.log
+            signature, hooks, isolator, device, self.planner, self.stats, self.log, self.steps
         )
+        self._asked_at = 0.0
 
     def admit(self, requests: list[Request], respond: Callable[[Outcome], None]) -> list[Rows]:
         """Opens and checks requests. Returns the rows of the good ones, and answers the others."""
@@ -66,10 +76,27 @@ class Engine:
         self.assembler.open(requests)
         self.stats.batches += 1
         self.device.activate()
+        if self.steps and self.steps.sequences:
+            requests = self._in_sequence(requests, self.steps.sequences, respond)
         outcomes = self._admission.check(requests)
-        rows = self._within_budget(self.assembler.collect(outcomes, respond), respond)
+        rows = self._fit_for_calls(self.assembler.collect(outcomes, respond), respond)
         self.stats.stage_seconds["check"] += time.perf_counter() - started
         return rows
+
+    def _in_sequence(
+        self, requests: list[Request], sequences: Sequences, respond: Callable[[Outcome], None]
+    ) -> list[Request]:
+        """The requests that go on with their sequences. The others are answered."""
+        accepted, answered = [], []
+        for request in requests:
+            if refusal := sequences.open(request):
+                answered.append(Outcome(request, error=refusal))
+            elif request.parameters.get(DISCARD_PARAMETER):
+                answered.append(Outcome(request, outputs={}))
+            else:
+                accepted.append(request)
+        self.assembler.collect(answered, respond)
+        return accepted
 
     def run(self, policy: Policy, paused: Call | None = None) -> None:
         """Works until the policy has no further call. A paused call may run this inside itself."""
@@ -77,7 +104,7 @@ class Engine:
             current.call = call
             try:
                 unfinished = self.assembler.collect(self._perform(call, policy), policy.respond)
-                policy.take_back(self._within_budget(unfinished, policy.respond))
+                policy.take_back(self._fit_for_calls(unfinished, policy.respond))
             finally:
                 current.call = None
             del call, unfinished  # The next call may need their memory.
@@ -93,6 +120,8 @@ class Engine:
         self.device.activate()
         if self.server.is_cancelled:
             self.assembler.collect(self._cancelled(call), policy.respond)
+        if self.steps:
+            self.assembler.collect(self._overdue(call), policy.respond)
         live = self.assembler.still_open(call.rows)
         if not live:
             return []
@@ -103,7 +132,9 @@ class Engine:
 
     def _cancelled(self, call: Call) -> list[Outcome]:
         """Asks about the call's requests, unless asking would cost more than it can save."""
-        waited = time.monotonic() - call.rows[0].request.arrived
+        now = time.monotonic()
+        # Rows that take many steps are asked about again and again, so their wait starts anew.
+        waited = now - (self._asked_at if call.rows[0].step else call.rows[0].request.arrived)
         at_stake = self.planner.seconds(call.load) if call.load else 0.0
         if at_stake is not None:
             at_stake += waited if waited >= _LONG_WAIT_SECONDS else 0.0
@@ -112,11 +143,20 @@ class Engine:
             if lone_arrival or cost > _QUESTION_SHARE * at_stake:
                 return []
         assert self.server.is_cancelled
+        self._asked_at = now if call.rows[0].step else self._asked_at
         cancelled = self.assembler.ask(requests_of(call.rows), self.server.is_cancelled)
         return failures(cancelled, "CANCELLED", "the request was cancelled")
 
-    def _within_budget(self, rows: list[Rows], respond: Callable[[Outcome], None]) -> list[Rows]:
-        """Refuses the requests with a row that is too large for any call, and returns the rest."""
+    def _overdue(self, call: Call) -> list[Outcome]:
+        """A client's timeout also ends rows between their steps."""
+        now, running = time.monotonic(), requests_of(rows for rows in call.rows if rows.step)
+        late = [each for each in running if 0 < each.timeout < now - each.arrived]
+        return failures(late, "UNAVAILABLE", "the request's timeout expired between two steps")
+
+    def _fit_for_calls(self, rows: list[Rows], respond: Callable[[Outcome], None]) -> list[Rows]:
+        """Gives new rows their state, and refuses requests with a row too large for any call."""
+        if self.steps:
+            rows = [started for each in rows for started in self.steps.start(each)]
         if not rows or (not self.signature.prepared and self._fit_together(rows)):
             return rows
         for each in rows:

@@ -24,6 +24,7 @@ from .definition import Hooks
 from .isolation import Isolator
 from .records import Call, Log, Outcome, Rows
 from .stats import Stats
+from .steps import Steps
 
 # For each output to split, which entries of the batch want it. None means all of them.
 _Selection = dict[OutputField, list[bool] | None]
@@ -39,6 +40,7 @@ class Predictor:
         planner: Planner,
         stats: Stats,
         log: Log,
+        steps: Steps | None,
     ) -> None:
         self._signature = signature
         self._hooks = hooks
@@ -47,6 +49,7 @@ class Predictor:
         self._planner = planner
         self._stats = stats
         self._log = log
+        self._steps = steps
         self._expects_pauses, current.expects_pauses = current.expects_pauses, False
 
     def run(self, call: Call, live: list[Rows]) -> list[Outcome]:
@@ -85,6 +88,9 @@ class Predictor:
             call.pauses.between_stages()
         with self._device.inference():
             selection, results = self._select(self._predict(batch), call.rows, batch)
+            # State stays on the device, unless it is an output too.
+            state = {key: results[key] for key in self._signature.step_keys}
+            results = {key: results[key] for field in selection for key in field.keys}
             wait_for_results = self._device.fetch(results, self._signature.options.keep_on_device)
         if call.following and self._device.is_asynchronous:
             # If this fails, that call is collated again in its turn, where a failure is its own.
@@ -93,7 +99,9 @@ class Predictor:
         fetched = wait_for_results()
         predicted = _own_time(call)
         # No pause may come before the split, because the model may write to its results again.
-        outcomes = self._split(selection, fetched, call, batch)
+        faults, outcomes = self._split(selection, fetched, call, batch)
+        if self._steps:
+            outcomes = self._steps.advance(call, state, outcomes)
         if self._signature.options.keep_on_device:
             self._device.settle()
         ended = _own_time(call)
@@ -107,7 +115,7 @@ class Predictor:
         if call.pauses:
             self._learn_from(call.pauses)
             call.pauses.between_stages()
-        return outcomes
+        return faults + outcomes
 
     def _learn_from(self, pauses: Pauses) -> None:
         if pauses.met_a_layer:
@@ -132,7 +140,8 @@ class Predictor:
                 shaped = model.inputs.items()
                 entries.append({k: repeat_row(v, (missing, *v.shape[1:])) for k, v in shaped})
                 context += [*model.context] * missing
-        batch = self._device.collate(group.layout, entries)
+        unchanged = self._steps and self._steps.unchanged_batch(call)
+        batch = unchanged or self._device.collate(group.layout, entries)
         if self._signature.prepared:
             # The kernel has copied only the references to decoded objects.
             for field in group.layout.fields:
@@ -157,7 +166,13 @@ class Predictor:
         fields = self._signature.results
         selection: _Selection = {}
         if fields is None:
-            opened = open_outputs(results, self._signature.outputs, batch, self._signature.pads)
+            declared, internal = self._signature.outputs, self._signature.step_keys
+            shown = {
+                k: v
+                for k, v in check_mapping(results, []).items()
+                if k in declared or k not in internal
+            }
+            opened = open_outputs(shown, declared, batch, self._signature.pads)
             selection = dict.fromkeys(opened, [True] * len(rows) + filler)
         elif not filler and not any(each.request.wanted for each in rows):
             selection = dict.fromkeys(fields.values())
@@ -166,7 +181,7 @@ class Predictor:
                 wanted = [name in (each.request.wanted or fields) for each in rows]
                 if any(wanted):
                     selection[field] = wanted + filler
-        names = [name for field in selection for name in field.keys]
+        names = [name for field in selection for name in field.keys] + self._signature.step_keys
         if names:
             check_mapping(results, names)
         if self._signature.batched:
@@ -175,9 +190,10 @@ class Predictor:
 
     def _split(
         self, selection: _Selection, results: Mapping[str, Any], call: Call, batch: Batch
-    ) -> list[Outcome]:
+    ) -> tuple[list[Outcome], list[Outcome]]:
+        """The errors of requests whose own values are at fault, and every `Rows`' outputs."""
         # Outputs may share the model's memory only if nothing can write to it before they are sent.
-        borrow = call.is_last and not (self._hooks.write or self._hooks.fan_in)
+        borrow = call.is_last and not (self._hooks.write or self._hooks.fan_in or self._steps)
         answers: list[dict[str, Any]] = [{} for _ in call.rows]
         faults = []
         for field, wanted in selection.items():
@@ -190,7 +206,7 @@ class Predictor:
                 elif part is not None:
                     answer[name] = part
         pairs = zip(call.rows, answers, strict=True)
-        return faults + [Outcome(rows.request, rows, answer) for rows, answer in pairs]
+        return faults, [Outcome(rows.request, rows, answer) for rows, answer in pairs]
 
 
 def _own_time(call: Call) -> float:

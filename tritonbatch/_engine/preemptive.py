@@ -114,7 +114,7 @@ class Preemptive:
 
     def _release(self, response: Outcome) -> None:
         with self._changed:
-            if entry := self._entries.pop(response.request, None):
+            if response.final and (entry := self._entries.pop(response.request, None)):
                 self._queue.remove(entry)
         self._send(response)
 
@@ -138,7 +138,8 @@ class Preemptive:
             if paused and paused.pauses and not paused.pauses.may_last():
                 return None
             started = time.perf_counter()
-            call = self._chooser.choose(self._queue.turn(limit), paused)
+            lines = (self._queue.of_level(each) for each in self._queue.levels() if each < limit)
+            call = self._chooser.choose(self._queue.turn(limit), lines, paused)
             self._engine.stats.stage_seconds["plan"] += time.perf_counter() - started
             if call and call.load and call.level > 1:
                 call.pauses = self._pauses(call)
@@ -154,6 +155,13 @@ class Preemptive:
             self._threads[level].submit(self._run, paused).result()
 
         allowance = _ALLOWANCE_SHARE * self._options.max_wait_ms / 1000
-        if queue.most_urgent < level:
-            allowance = -_HEAD_START_SECONDS
-        return Pauses(allowance, lambda: queue.most_urgent < level, run_urgent_work, device.pacer())
+        has_turn_by_age = queue.most_urgent < level
+        pauses = Pauses(
+            -_HEAD_START_SECONDS if has_turn_by_age else allowance,
+            lambda: queue.most_urgent < level,
+            run_urgent_work,
+            device.pacer(),
+        )
+        # Urgent rows will join the next step of a model that takes steps, which is soon enough.
+        pauses.in_own_stages = not (has_turn_by_age or self._options.until)
+        return pauses

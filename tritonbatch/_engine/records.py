@@ -7,6 +7,7 @@ from typing import Any, Final, NamedTuple, Protocol
 from .._errors import Failure
 from .._plan.cost import Load
 from .._plan.pauses import Pauses
+from .._spec.config import SequencePlace
 from .._tensors.batch import Batch
 from .._tensors.layout import Layout
 
@@ -22,6 +23,7 @@ class Request:
     wanted: Final[Collection[str] | None] = None  # None means every output.
     timeout: Final[float] = 0.0  # The seconds that it may wait, or 0 for no limit.
     error: Final[Failure | None] = None  # Set if the host could not read it.
+    sequence: Final[SequencePlace | None] = None
 
 
 class Group(NamedTuple):
@@ -53,6 +55,7 @@ class Rows:
     place: tuple[int, ...] = (0,)
     context: Sequence[dict[str, Any]] = ()  # A dict for each row, once preparation has begun.
     row_bytes: int = 0  # About how much memory preparation has taken for each row.
+    step: int = 0  # How many steps these rows have taken.
 
     def client_row(self, number: int) -> int:
         """Which row of the request the row with this number among these was made from."""
@@ -97,7 +100,8 @@ class Outcome:
     """What came of some rows or, without `rows`, of a whole request.
 
     A stage uses up the rows that it was given. In their place come outputs, an error, or further
-    rows, such as the decoded ones. An outcome for a whole request is also what a host sends.
+    rows, such as the decoded ones or those for the next step.
+    An outcome for a whole request is also what a host sends.
     """
 
     request: Request
@@ -105,6 +109,7 @@ class Outcome:
     outputs: dict[str, Any] | None = None
     error: Failure | None = None
     next_rows: Sequence[Rows] = ()
+    final: bool = True  # Only the steps of a stream are responses that are not final.
 
 
 def failures(requests: Iterable[Request], *failure: Any) -> list[Outcome]:

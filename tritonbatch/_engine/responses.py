@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Part:
     """The outputs of some rows. Unlike their outcome, it does not keep their inputs alive."""
 
     place: tuple[int, ...]
+    step: int
     count: int
     layout: Layout
     context: Sequence[dict[str, Any]]
@@ -41,7 +42,10 @@ class ResponseBuilder:
         self._isolator = isolator
         self._flat = {name for name, declared in signature.outputs.items() if declared.flat}
         reshapes = signature.adds_row_axis or signature.trims or self._flat
-        self.sends_as_split = not (reshapes or hooks.write or hooks.fan_in)
+        self.streams = signature.streams
+        self.sends_as_split = not (
+            reshapes or signature.options.until or hooks.write or hooks.fan_in
+        )
 
     def build(self, request: Request, parts: list[Part]) -> Outcome:
         return self._isolator.alone(
@@ -51,7 +55,10 @@ class ResponseBuilder:
         )
 
     def _outputs(self, request: Request, parts: list[Part]) -> dict[str, Any]:
-        parts = sorted(parts, key=lambda part: part.place)
+        parts = sorted(parts, key=lambda part: (part.place, part.step))
+        if self._signature.options.until and not self.streams:
+            rows = itertools.groupby(parts, lambda part: part.place)
+            parts = [self._joined_steps(list(steps)) for _, steps in rows]
         outputs = self._joined(request, parts)
         if self._hooks.fan_in:
             made = self._hooks.fan_in(self._results(request, parts, outputs))
@@ -70,6 +77,20 @@ class ResponseBuilder:
                 if name not in flat and (self._hooks.fan_in or not self._signature.fans_out):
                     outputs[name] = value[0, ...]
         return outputs
+
+    def _joined_steps(self, steps: list[Part]) -> Part:
+        """One row's steps end to end on axis 1. Where that axis is fixed, the last step counts."""
+        outputs = dict(steps[-1].outputs)
+        for name in outputs:
+            declared = self._signature.outputs.get(name, Output())
+            tensor = self._signature.results and self._signature.config.outputs[name]
+            dims = declared.dims or (tensor.dims if tensor else (-1,))
+            if declared.flat or dims[:1] == (-1,):
+                arrays = [step.outputs[name] for step in steps if name in step.outputs]
+                arrays = [each if each.ndim > 1 else each[:, None] for each in arrays]
+                field = OutputField(name, Output(flat=True, pad=declared.pad))
+                outputs[name] = join(field, arrays, left=False)
+        return replace(steps[0], outputs=outputs)
 
     def _joined(self, request: Request, parts: list[Part]) -> dict[str, Any]:
         if not parts:

@@ -23,6 +23,6 @@ class Stats:
         self.padding_elements += call.load.elements - call.load.real_elements
         for rows in call.rows:
             self.rows += rows.count
-            if not any(rows.place):
+            if not rows.step and not any(rows.place):
                 self.requests[rows.level] += 1
                 self.wait_seconds[rows.level] += began - rows.request.arrived

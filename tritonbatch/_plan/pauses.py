@@ -13,6 +13,7 @@ class Pauses:
     Attributes:
         seconds: How long the call has been paused.
         enabled: It turns false when there is no memory for a second call beside this one.
+        in_own_stages: Whether it may also pause between the library's own stages.
     """
 
     def __init__(
@@ -24,7 +25,7 @@ class Pauses:
     ) -> None:
         """`keep_pace` keeps the host from running far ahead of a GPU, which cannot be paused."""
         self.seconds = 0.0
-        self.enabled = True
+        self.enabled = self.in_own_stages = True
         self._allowance = allowance
         self._is_wanted = is_wanted
         self._run_urgent_work = run_urgent_work
@@ -46,8 +47,7 @@ class Pauses:
         self._offer()
 
     def between_stages(self) -> None:
-        """A call that has its turn by age keeps it through the library's own short stages."""
-        if self._allowance > 0:
+        if self.in_own_stages:
             self._offer()
 
     def longest_gap_share(self) -> float:

@@ -24,7 +24,7 @@ _LEAST_FIXED = 20e-6  # The library's own work for each call takes this long, wh
 _TRIAL_SECONDS = 2e-3  # Faster calls have too little to gain from a trial cut.
 _SLICE_SECONDS = 0.010
 _SLICE_FIXED_COSTS = 7  # The default slice spends at most a seventh of its time on the fixed cost.
-_PAUSING_FIXED_COSTS = 30  # A call that can be paused may be long enough to spend a thirtieth.
+_PAUSING_FIXED_COSTS = 70  # A call that can be paused may be this many fixed costs long.
 _PAUSING_MEMORY_SHARE = 0.75  # It leaves the rest of each budget to the calls that interrupt it.
 
 

@@ -100,6 +100,12 @@ class Queue(Generic[E]):
         self._next_expiry = min(map(_expiry, self), default=math.inf)
         return expired
 
+    def of_level(self, level: int) -> Iterator[E]:
+        return iter(self._levels[level])
+
+    def levels(self) -> list[int]:
+        return sorted(self._levels)
+
     def turn(self, below: float = math.inf) -> Iterator[E]:
         """The entries of the level to serve now, oldest first. The slice must hold the first.
 

@@ -25,6 +25,12 @@ class Trim(NamedTuple):
     axes: dict[str, tuple[int, ...]]  # For each input to cut, its axes, counting the rows as 0.
 
 
+def with_controls(config: ModelConfig) -> ModelConfig:
+    """A sequence's control inputs are inputs like any other."""
+    controls = config.sequences.controls if config.sequences else ()
+    return replace(config, inputs={**config.inputs, **{c.tensor.name: c.tensor for c in controls}})
+
+
 def joined(config: ModelConfig, inputs: Mapping[str, Input], options: Options) -> ModelConfig:
     if not options.join:
         return config

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from .dtypes import DType, dtype_of
+from .dtypes import DTYPES, DType, dtype_of
 
 # The request parameter that repeats Triton's `priority`, which a model cannot see. The batch
 # strategy adds it where the client has not.
 LEVEL_PARAMETER = "priority_level"
 # The strategy also adds the time at which it first saw the request, as by `time.monotonic_ns`.
 ARRIVAL_PARAMETER = "triton_batch_arrived"
+# It marks a request that only ends its sequence, and that needs no computing.
+DISCARD_PARAMETER = "tritonbatch_discard"
 # The output that carries "CODE: message" from a server with no error for a single request.
 ERROR_OUTPUT = "tritonbatch_error"
 
@@ -38,6 +40,53 @@ class TensorConfig:
         )
 
 
+class SequencePlace(NamedTuple):
+    """Where a request stands in its sequence."""
+
+    id: int | str
+    starts: bool
+    ends: bool
+
+
+class Control(NamedTuple):
+    """An input that Triton adds to each request of a sequence."""
+
+    tensor: TensorConfig
+    kind: str  # START, END, READY or CORRID.
+    false_and_true: tuple[Any, ...]
+
+    @classmethod
+    def read(cls, name: str, entry: Mapping[str, Any]) -> "Control":
+        kind = entry.get("kind", "CONTROL_SEQUENCE_START").removeprefix("CONTROL_SEQUENCE_")
+        listed = (
+            (key, entry.get(f"{key.lower()}_false_true")) for key in ("FP32", "INT32", "BOOL")
+        )
+        spelt, values = next((each for each in listed if each[1]), (entry.get("data_type"), ()))
+        return cls(TensorConfig(name, dtype_of(spelt), (1,), (1,)), kind, tuple(values or ()))
+
+    def value(self, place: SequencePlace) -> Any:
+        if self.kind == "CORRID":
+            return str(place.id) if self.tensor.dtype is DTYPES["BYTES"] else place.id
+        return self.false_and_true[{"START": place.starts, "END": place.ends}.get(self.kind, True)]
+
+
+@dataclass(frozen=True)
+class SequenceConfig:
+    idle_seconds: float  # After this long without a request, Triton has forgotten a sequence.
+    controls: tuple[Control, ...]
+
+    @classmethod
+    def read(cls, entry: Mapping[str, Any]) -> "SequenceConfig":
+        strategy = entry.get("oldest") or entry.get("direct") or {}
+        idle = int(entry.get("max_sequence_idle_microseconds", 0)) or 1_000_000
+        controls = tuple(
+            Control.read(each["name"], control)
+            for each in entry.get("control_input", ())
+            for control in each.get("control", ())
+        )
+        return cls((idle + int(strategy.get("max_queue_delay_microseconds", 0))) / 1e6, controls)
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """With no inputs and outputs, it stands for a server that has no config for tensors."""
@@ -48,7 +97,7 @@ class ModelConfig:
     outputs: Mapping[str, TensorConfig] = field(default_factory=dict)
     parameters: Mapping[str, str] = field(default_factory=dict)
     dynamic_batching: bool = False
-    sequence_batching: bool = False
+    sequences: SequenceConfig | None = None
     ensemble: bool = False
     decoupled: bool = False
     response_cache: bool = False
@@ -60,6 +109,7 @@ class ModelConfig:
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the JSON form, whether 64-bit integers are spelt as numbers or as strings."""
+        sequences = config.get("sequence_batching")
         batching = config.get("dynamic_batching") or {}
         policies = {0: batching.get("default_queue_policy", {})}
         policies.update({int(k): v for k, v in batching.get("priority_queue_policy", {}).items()})
@@ -73,7 +123,7 @@ class ModelConfig:
                 for key, value in config.get("parameters", {}).items()
             },
             dynamic_batching="dynamic_batching" in config,
-            sequence_batching="sequence_batching" in config,
+            sequences=None if sequences is None else SequenceConfig.read(sequences),
             ensemble="ensemble_scheduling" in config,
             decoupled=bool(config.get("model_transaction_policy", {}).get("decoupled")),
             response_cache=bool(config.get("response_cache", {}).get("enable")),
@@ -123,7 +173,7 @@ class ModelConfig:
                 "response_cache"
             )
             advice.append(("response_cache", text))
-        if not self.dynamic_batching:
+        if not (self.dynamic_batching or self.sequences):
             text = "Triton will hand over one request at a time. Add the line: dynamic_batching { }"
             advice.insert(0, ("max_batch_size", text))
         return advice

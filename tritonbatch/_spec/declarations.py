@@ -44,7 +44,7 @@ class Decoder:
         raise NotImplementedError
 
 
-def _check_common(declared: "Input | Output", names: Sequence[str]) -> None:
+def _check_common(declared: "Input | Output | State", names: Sequence[str]) -> None:
     kind = type(declared).__name__
     if declared.side not in ("left", "right"):
         raise ConfigError(f'{kind}: side is {declared.side!r}, expected "left" or "right"')
@@ -165,3 +165,42 @@ class Output:
             raise ConfigError(f"Output: got {' and '.join(given)}, expected one of them")
         if self.side == "left" and not self.lengths:
             raise ConfigError("Output: side= goes with lengths=; like= takes its input's side")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class State:
+    """A tensor that `predict` receives and returns under one name, and that comes back to the same
+    row at its next step. A state with the name of an input starts as that input.
+
+    Attributes:
+        dims: Sizes after the rows. One of them may be -1, and is then 0 at first.
+        dtype: Spelt as by Triton, NumPy or torch.
+        initial: A scalar, or one whole row.
+        pad: The fill value on the variable axis.
+        side: Where the padding goes.
+        mask: Name of a bool tensor that is true on real data. `predict` returns the new one too.
+        lengths: Name of an int64 tensor of lengths. Without a mask, `predict` returns it too.
+    """
+
+    dims: Sequence[int]
+    dtype: Any
+    initial: Any = 0
+    pad: Any = 0
+    side: Literal["left", "right"] = "right"
+    mask: str | None = None
+    lengths: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_common(self, ("mask", "lengths"))
+        try:
+            dtype_of(self.dtype)
+        except TypeError as error:
+            raise ConfigError(f"State {error}") from None
+        variable = list(self.dims).count(-1)
+        if variable > 1:
+            raise ConfigError(f"State: dims is {self.dims}, expected at most one variable axis")
+        if variable and not (self.mask or self.lengths):
+            raise ConfigError(
+                "State: a variable axis needs to say how long each row has become. Add "
+                'mask="name" or lengths="name", and return that from predict too'
+            )

@@ -147,6 +147,7 @@ class OutputField:
     dims: tuple[int, ...] | None = None
     wire_dims: tuple[int, ...] | None = None
     has_rows: bool = True  # If not, the row axis is the engine's own, and messages leave it out.
+    per_step: bool = False  # If so, `[rows]` is one step on a variable axis.
 
     def __post_init__(self) -> None:
         if self.dtype is not None:

@@ -1,5 +1,6 @@
 """Options for a whole model, from `model.py` and from the config's `parameters`."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -71,10 +72,15 @@ _RULES = {
     "arrays": _choice("torch", "numpy"),
     "join": _or_none(_choice("stack", "rows")),
     "max_fan_out": _COUNT,
+    "until": _Rule(
+        "a key that predict returns", lambda v: v is None or (isinstance(v, str) and v != ""), str
+    ),
+    "max_steps": _COUNT,
+    "max_state_bytes": _COUNT,
 }
-OPTION_NAMES = tuple(_RULES)
+OPTION_NAMES = tuple(name for name in _RULES if name != "until")  # That one belongs to the code.
 # A config may use these keys for settings of the model's own, so only a valid value is an option.
-_COMMON_WORDS = ("arrays", "join")
+_COMMON_WORDS = ("arrays", "join", "max_steps")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,6 +110,9 @@ class Options:
         join: Batches a model with `max_batch_size: 0`. With "stack" each request is one row, and
             with "rows" its first axis is its rows.
         max_fan_out: The most rows that `fan_out` and decoders may make of one request.
+        until: A row takes further steps until `predict` returns true for it under this key.
+        max_steps: The most steps that a row takes.
+        max_state_bytes: While state takes this much memory, no new row or sequence starts.
     """
 
     plan: Literal["auto", "single"] = "auto"
@@ -124,6 +133,9 @@ class Options:
     arrays: Literal["torch", "numpy"] = "torch"
     join: Literal["stack", "rows"] | None = None
     max_fan_out: int = 4096
+    until: str | None = None
+    max_steps: int = 1024
+    max_state_bytes: int = 1 << 30
 
     def __post_init__(self) -> None:
         for name in ("group_by", "allowed_rows", "allowed_lengths"):
@@ -143,13 +155,15 @@ def round_up(size: int, allowed: Sequence[int]) -> int:
 
 
 def _is_valid(name: str, text: str) -> bool:
-    return _RULES[name].accepts(text)
+    with contextlib.suppress(ValueError):
+        return _RULES[name].accepts(_RULES[name].parse(text))
+    return False
 
 
 def with_parameters(options: Options, parameters: Mapping[str, str]) -> Options:
     """`options`, overridden by a config's parameters. Other keys are the model's own."""
     changes = {}
-    for name in _RULES.keys() & parameters.keys():
+    for name in parameters.keys() & OPTION_NAMES:
         if name in _COMMON_WORDS and not _is_valid(name, parameters[name].strip()):
             continue
         try:

@@ -7,19 +7,20 @@ from typing import Any
 from .._errors import ConfigError
 from . import adapting
 from .config import ModelConfig, TensorConfig
-from .declarations import Decoder, Input, Output
+from .declarations import Decoder, Input, Output, State
 from .dtypes import BYTES, DTYPES, dtype_of
 from .fields import InputField, OutputField, find_ties
 from .options import Options, with_parameters
+from .state import state_fields
 
 
 def check_declarations(declared: Any, kind: type) -> dict[str, Any]:
     """`inputs` or `outputs` as a dict, if it maps names to declarations of the right kind."""
     declared = {} if declared is None else declared
     if not isinstance(declared, Mapping) or not all(isinstance(v, kind) for v in declared.values()):
+        attribute = {Input: "inputs", Output: "outputs", State: "state"}[kind]
         raise ConfigError(
-            f"{kind.__name__.lower()}s is {declared!r}, expected a dict such as "
-            f'{{"name": tb.{kind.__name__}()}}'
+            f'{attribute} is {declared!r}, expected a dict such as {{"name": tb.{kind.__name__}()}}'
         )
     return dict(declared)
 
@@ -32,6 +33,10 @@ class Signature:
         batched: Whether `predict` gets rows.
         adds_row_axis: Whether requests and responses have no rows, so that each counts as one.
         fans_out: Whether one row of a request may become another number of rows.
+        state: Each state, as the input that it is to the next step.
+        step_keys: What `predict` must return for that step.
+        streams: Whether each step is a response of its own.
+        shows_until: Whether a client can see that a row was not finished.
         received: The inputs as requests carry them. Empty where the server has no config.
         prepared: Whether decoders or hooks stand between those and the model.
         results: What `predict` must return. None where only its return value can tell.
@@ -49,12 +54,15 @@ class Signature:
         makes_outputs: bool = False,
         parameter_users: Sequence[str] = (),
         has_fan_out: bool = False,
+        state: Mapping[str, State] | None = None,
     ) -> None:
         if not isinstance(options, Options | None):
             raise ConfigError(f"options is {options!r}, expected tb.Options(...)")
         self.options = with_parameters(options or Options(), config.parameters)
         self.inputs: dict[str, Input] = check_declarations(inputs, Input)
         self.outputs: dict[str, Output] = check_declarations(outputs, Output)
+        config = adapting.with_controls(config)
+        self.state = state_fields(check_declarations(state, State), config, self.options)
         self.makes_inputs = makes_inputs or not config.inputs
         if not self.makes_inputs:
             _check_names("input", self.inputs, config.inputs)
@@ -71,9 +79,23 @@ class Signature:
         self.grouping_parameters = [n for n in self.options.group_by if n not in config.inputs]
         self.parameter_users = [*parameter_users, *["group_by"] * bool(self.grouping_parameters)]
         self._check_model()
+        until = self.options.until
+        self.streams = bool(until) and config.decoupled
+        self.shows_until = until in config.outputs
+        keys = (key for f in self.state for key in (f.name, f.declared.mask or f.declared.lengths))
+        self.step_keys = [key for key in (*keys, until) if key]
+        if (self.streams and makes_outputs) or (
+            self.fans_out and (self.streams or config.sequences)
+        ):
+            raise ConfigError(
+                "a stream or a sequence goes on with one row, so its rows cannot fan out, and a "
+                "stream has no fan_in or output_fn. Use preprocess and postprocess"
+            )
 
         self.received = [self._received(tensor) for tensor in config.inputs.values()]
         find_ties(self.received)
+        replaced = {field.name for field in self.state}
+        find_ties([*(each for each in self.received if each.name not in replaced), *self.state])
         self.followed = {
             field.name: self._followed(field)
             for field in self.received
@@ -83,6 +105,7 @@ class Signature:
             self.batched and (self.makes_inputs or any(map(self.is_ragged, config.inputs.values())))
         )
 
+        self.pads |= self.batched and any(field.axes for field in self.state)
         self.answers = {name: self._answer(name, makes_outputs) for name in config.outputs}
         self.results = None if makes_outputs or not config.inputs else self.answers
         if self.results is not None:
@@ -124,11 +147,6 @@ class Signature:
             raise ConfigError(
                 'NumPy arrays are on the host. Remove keep_on_device, or arrays="numpy"'
             )
-        if self.config.sequence_batching:
-            raise ConfigError(
-                "sequence_batching ties each request to a slot, and tritonbatch reorders rows. "
-                "Use: dynamic_batching { }"
-            )
         if self.config.response_cache and self.parameter_users:
             raise ConfigError(cache_refusal(self.parameter_users[0]))
         by_rows = options.allowed_rows or any(each.packed for each in self.inputs.values())
@@ -159,7 +177,7 @@ class Signature:
         """The dims of a config's input, where a file sent as UINT8 counts as one element."""
         tensor = self.config.inputs.get(name)
         is_file = tensor and tensor.dtype is not BYTES and self.inputs.get(name, Input()).decode
-        return (1,) if is_file else tensor and tensor.dims
+        return (1,) if is_file else tensor.dims if tensor else None
 
     def _received(self, tensor: TensorConfig) -> InputField:
         name = tensor.name
@@ -228,7 +246,11 @@ class Signature:
             padded = {self._sent.inputs[declared.like].dims[axis - 1] for axis in axes}
             sizes = enumerate(dims, 1)
             dims = tuple(-1 if axis in axes and size in padded else size for axis, size in sizes)
-        return OutputField(name, declared, tensor.dtype, dims, wire_dims, self.batched)
+        per_step = bool(self.options.until) and not made_later
+        if per_step and self.pads and name not in self.outputs and dims[:1] == (-1,):
+            # A longer step might hold padding, which nothing says how to cut.
+            dims = wire_dims = (1, *dims[1:])
+        return OutputField(name, declared, tensor.dtype, dims, wire_dims, self.batched, per_step)
 
     def _check_result(self, field: OutputField) -> None:
         name, like = field.name, field.declared.like
@@ -239,7 +261,7 @@ class Signature:
                 f'cut. Add to outputs: "{name}": tb.Output(like="{(ragged or ["..."])[0]}"), or '
                 "lengths=, or counts=, or tb.Output() to trim nothing"
             )
-        if like is None or self.makes_inputs:
+        if like is None or self.makes_inputs or any(like == each.name for each in self.state):
             return
         if like not in self.config.inputs:
             raise ConfigError(

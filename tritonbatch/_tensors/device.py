@@ -41,6 +41,10 @@ class Device:
     def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int = NO_LIMIT) -> Batch:
         return layout.collate(requests, max_bytes)
 
+    def place(self, array: Any) -> Any:
+        """An array of the library's as a tensor of a batch. It may share its memory."""
+        return array
+
     def fetch(self, results: dict[str, Any], keep: bool = False) -> Callable[[], Mapping[str, Any]]:
         """Starts to bring results to the host, and returns a function that waits for them."""
         for name, value in results.items():
@@ -79,6 +83,10 @@ class TorchDevice(Device):
 
     def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int = NO_LIMIT) -> Batch:
         return layout.collate(requests, max_bytes, self._torch)
+
+    def place(self, array: Any) -> Any:
+        tensor = self._torch.to_tensor(array)
+        return tensor.to(self.name) if is_tensor(tensor) else tensor
 
     def settle(self) -> None:
         self._torch.synchronize()

@@ -117,7 +117,8 @@ def split_output(
 def whole_output(field: OutputField, value: Any, rows: int | None) -> Array:
     """What a hook returned for one request, checked and copied. With None, any rows will do."""
     if rows is None:
-        rows = len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else 1
+        has_axes = isinstance(value, list | tuple) or (is_array(value) and value.ndim > 0)
+        rows = len(value) if has_axes else 1
     batch = Batch()
     batch._shapes = [np.array([[rows]])]
     (part,) = split_output(field, {field.name: value}, batch)
@@ -142,6 +143,8 @@ def conform(field: OutputField, array: Array, rows: int, flat: bool = False) -> 
             return array
         if len(shape) == 1 and set(dims) == {1}:
             return array.reshape(rows, *dims)
+        if len(shape) == 1 and field.per_step and dims == (-1,):
+            return array.reshape(rows, 1)
         if not flat and field.wire_dims is not None and matches(shape[1:], field.wire_dims):
             return array.reshape(reshaped(shape, 1, field.wire_dims, dims))
     # One request's data can change the inner axes. Wrong rows are the model's own mistake.

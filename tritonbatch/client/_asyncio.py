@@ -2,15 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from typing import Any
 
 import grpc
 from tritonclient.utils import InferenceServerException
 
-from .._spec.config import ModelConfig
+from .._spec.config import ModelConfig, SequencePlace
 from ._arrays import Arrays
-from ._protocols import CHANNEL_OPTIONS, InferenceError, Message, from_status, timed_out
+from ._protocols import (
+    CHANNEL_OPTIONS,
+    STREAM_HEADERS,
+    InferenceError,
+    Message,
+    from_status,
+    is_final,
+    timed_out,
+)
+from ._sequence import AsyncSequence
 from ._settings import CONFIG_SECONDS, STALE_CONFIG_CODE, Priority, Settings
 
 
@@ -44,6 +53,56 @@ class AsyncClient(Settings):
             if error.code != STALE_CONFIG_CODE or self._config in (config, None):
                 raise
         return await self._infer(self._config or config, call)
+
+    async def stream(
+        self,
+        inputs: Mapping[str, Any],
+        priority: Priority = None,
+        *,
+        timeout: float | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> AsyncIterator[dict[str, Any]]:
+        """As `Client.stream`, for `async for`. Closing it, or its task, cancels the request."""
+        config = self._config or await self._fetch_config()
+        if not config.decoupled:
+            yield await self.infer(
+                inputs, priority, timeout=timeout, parameters=parameters, outputs=outputs
+            )
+            return
+        message = self._stream_message(config, inputs, priority, timeout, parameters, outputs)
+
+        async def only_request() -> AsyncIterator[dict[str, Any]]:
+            names = {"model_name": self._model, "model_version": self._version}
+            yield names | message.arguments(self._protocol) | {"enable_empty_final_response": True}
+
+        headers = self._headers | STREAM_HEADERS
+        responses = self._client.stream_infer(only_request(), message.timeout, headers)
+        try:
+            result = None
+            while result is None or not is_final(result):
+                result, error = await self._answer(anext(responses), None)
+                if error:
+                    raise from_status(error.status(), error.message())
+                if found := message.read(result):
+                    yield found
+        finally:
+            responses.cancel()
+
+    def sequence(self, sequence_id: int | str | None = None) -> AsyncSequence:
+        """As `Client.sequence`, for `async with`."""
+        return AsyncSequence(self._in_sequence, sequence_id)
+
+    async def _in_sequence(
+        self,
+        inputs: Mapping[str, Any],
+        place: SequencePlace,
+        timeout: float | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Any:
+        config = self._config or await self._fetch_config()
+        return await self._infer(config, (inputs, None, timeout, parameters, outputs, place))
 
     async def _infer(self, config: ModelConfig, call: tuple[Any, ...]) -> Any:
         messages, finish = self._prepare(config, *call)

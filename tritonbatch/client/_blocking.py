@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import queue
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
@@ -12,9 +13,19 @@ import tritonclient.http
 import urllib3
 from tritonclient.utils import InferenceServerException
 
-from .._spec.config import ModelConfig
+from .._spec.config import ModelConfig, SequencePlace
+from . import _sequence
 from ._arrays import Arrays
-from ._protocols import CHANNEL_OPTIONS, WRONG_PORT, InferenceError, Message, from_status, timed_out
+from ._protocols import (
+    CHANNEL_OPTIONS,
+    STREAM_HEADERS,
+    WRONG_PORT,
+    InferenceError,
+    Message,
+    from_status,
+    is_final,
+    timed_out,
+)
 from ._settings import CONFIG_SECONDS, STALE_CONFIG_CODE, Priority, Settings
 
 
@@ -26,9 +37,7 @@ class Client(Settings):
         self._grpc = self._http = None
         self._was_away = False
         if address.grpc:
-            self._grpc = tritonclient.grpc.InferenceServerClient(
-                address.place, ssl=address.secure, channel_args=CHANNEL_OPTIONS
-            )
+            self._grpc = self._connect()
         else:
             # tritonclient builds and reads the messages. Its own transport is bound to one thread.
             self._http = urllib3.PoolManager(maxsize=64, retries=False)
@@ -79,6 +88,70 @@ class Client(Settings):
             if error.code != STALE_CONFIG_CODE or self._config == config:
                 raise
         return self._infer(self._config, call)
+
+    def stream(
+        self,
+        inputs: Mapping[str, Any],
+        priority: Priority = None,
+        *,
+        timeout: float | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """Yields each response to one row as it comes. The arguments are those of `infer`.
+
+        `timeout` is for the whole stream. Leaving the loop early cancels the request.
+        """
+        if not self._config.decoupled:
+            yield self.infer(
+                inputs, priority, timeout=timeout, parameters=parameters, outputs=outputs
+            )
+            return
+        message = self._stream_message(self._config, inputs, priority, timeout, parameters, outputs)
+        arrived: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        client = self._connect()  # A client of tritonclient's has room for one stream only.
+        try:
+            client.start_stream(
+                lambda result, error: arrived.put((result, error)),
+                message.timeout,
+                self._headers | STREAM_HEADERS,
+            )
+            arguments = message.arguments(tritonclient.grpc)
+            client.async_stream_infer(
+                self._model,
+                model_version=self._version,
+                enable_empty_final_response=True,
+                **arguments,
+            )
+            result = None
+            while result is None or not is_final(result):
+                result, error = arrived.get()
+                if error:
+                    raise from_status(error.status(), error.message())
+                if found := message.read(result):
+                    yield found
+        finally:
+            client.stop_stream(cancel_requests=True)
+            client.close()
+
+    def sequence(self, sequence_id: int | str | None = None) -> _sequence.Sequence:
+        """A context manager whose `infer` calls share their state. The default id is random."""
+        return _sequence.Sequence(self._in_sequence, sequence_id)
+
+    def _in_sequence(
+        self,
+        inputs: Mapping[str, Any],
+        place: SequencePlace,
+        timeout: float | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Any:
+        return self._infer(self._config, (inputs, None, timeout, parameters, outputs, place))
+
+    def _connect(self) -> Any:
+        return tritonclient.grpc.InferenceServerClient(
+            self._address.place, ssl=self._address.secure, channel_args=CHANNEL_OPTIONS
+        )
 
     def _infer(self, config: ModelConfig, call: tuple[Any, ...]) -> Any:
         messages, finish = self._prepare(config, *call)

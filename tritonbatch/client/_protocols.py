@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from .._spec.config import ERROR_OUTPUT, ModelConfig
+from .._spec.config import ERROR_OUTPUT, ModelConfig, SequencePlace
 from ._arrays import Arrays
 
 _HTTP_CODES = {
@@ -25,6 +25,9 @@ CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", 2**31 - 1),
     ("grpc.max_receive_message_length", 2**31 - 1),
 ]
+
+# This has Triton end a stream with the code of its error, which it would otherwise drop.
+STREAM_HEADERS = {"triton_grpc_error": "true"}
 
 WRONG_PORT = " (is the port that of the other protocol? HTTP is usually on 8000, and gRPC on 8001)"
 
@@ -90,6 +93,7 @@ class Message(NamedTuple):
     priority: int
     timeout: float | None
     parameters: dict[str, Any]
+    place: SequencePlace | None
 
     def arguments(self, protocol: Any) -> dict[str, Any]:
         """The keywords that all of tritonclient's `infer` functions take."""
@@ -100,7 +104,8 @@ class Message(NamedTuple):
             )
             tensor.set_data_from_numpy(array)
             inputs.append(tensor)
-        return {
+        names = ("sequence_id", "sequence_start", "sequence_end")
+        return dict(zip(names, self.place or (), strict=False)) | {
             "inputs": inputs,
             "outputs": [protocol.InferRequestedOutput(name) for name in self.outputs],
             "priority": self.priority,
@@ -114,3 +119,7 @@ class Message(NamedTuple):
             raise InferenceError(*failure.item().decode().split(": ", 1))
         # tritonclient's arrays are read-only views of the message.
         return {name: np.require(a, requirements="W") for name, a in found.items() if a is not None}
+
+
+def is_final(result: Any) -> bool:
+    return bool(result.get_response().parameters["triton_final_response"].bool_param)

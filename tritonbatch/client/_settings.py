@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._spec.config import ERROR_OUTPUT, LEVEL_PARAMETER, ModelConfig
+from .._spec.config import ERROR_OUTPUT, LEVEL_PARAMETER, ModelConfig, SequencePlace
 from .._spec.dtypes import INT64, is_count
 from ._arrays import Arrays, to_requests, to_result
 from ._protocols import Address, Message
@@ -88,6 +88,7 @@ class Settings:
         timeout: float | None,
         parameters: Mapping[str, Any] | None,
         outputs: Sequence[str] | None,
+        place: SequencePlace | None = None,
     ) -> tuple[list[Message], Callable[[list[Arrays]], Any]]:
         """The messages of one call, and the function that makes its result from their answers."""
         level = self._level(self._priority if priority is None else priority, config)
@@ -127,4 +128,15 @@ class Settings:
 
         names = [name for name in config.outputs if not wanted or name in (*wanted, ERROR_OUTPUT)]
         arrays = (request for requests, _ in samples for request in requests)
-        return [Message(config, each, names, level, timeout, sent) for each in arrays], finish
+        messages = [Message(config, each, names, level, timeout, sent, place) for each in arrays]
+        if place and len(messages) != 1:
+            raise ValueError(f"the inputs make {len(messages)} requests, expected 1 in a sequence")
+        return messages, finish
+
+    def _stream_message(self, config: ModelConfig, *call: Any) -> Message:
+        if not self._address.grpc:
+            raise ValueError("Triton streams over gRPC only. Use a grpc:// URL")
+        messages, _ = self._prepare(config, *call)
+        if len(messages) != 1:
+            raise ValueError(f"the inputs make {len(messages)} requests, expected 1 in a stream")
+        return messages[0]

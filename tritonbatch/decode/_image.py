@@ -147,7 +147,8 @@ class _Image(ParallelDecoder):
         mode = "RGBX" if mode == "RGB" and pixels.shape[2] == 4 else mode
         whole = self._pillow.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
         resample = self._pillow.Resampling[self._resample.upper()]
-        return np.atleast_3d(np.asarray(whole.resize(size[::-1], resample)))
+        resized = np.atleast_3d(np.asarray(whole.resize(size[::-1], resample)))
+        return resized
 
     def _pixels(self, opened: Any, data: bytes, size: tuple[int, int] | None) -> tuple[Pixels, str]:
         """The pixels as RGB, L or CMYK, at no less than `size`."""

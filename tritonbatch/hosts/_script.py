@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._engine.awaiting import blocking
-from .._engine.definition import Hooks
+from .._engine.definition import Hooks, refuse_generator
 from .._errors import ConfigError, RequestError
 from .._tensors.arrays import is_array, torch_module
 from .._tensors.batch import Batch, hook_argument
@@ -66,6 +66,8 @@ def load_script(
     """Calls `model_fn`. A result that is no mapping goes by the name of the only output."""
     _check_script(script)
     script = {name: blocking(script[name]) for name in _ARGUMENTS.keys() & script.keys()}
+    for name in script.keys() & {"predict_fn", "batch_predict_fn", "batch_transform_fn"}:
+        refuse_generator(script[name])
     if "pre_model_fn" in script:
         script["pre_model_fn"](model_dir)
     model = script["model_fn"](model_dir)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import logging
+import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from .._spec.dtypes import BF16, dtype_of
 from .._tensors.arrays import torch_module
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = range(2)
 PreferredMemory = collections.namedtuple("PreferredMemory", ["memory_type", "device_id"])
 
@@ -116,7 +118,10 @@ class InferenceRequest:
         self._id, self._timeout = request_id, timeout
         self._parameters = json.dumps(dict(parameters or {}), separators=(",", ":"))
         self.cancelled = False
-        self.response: InferenceResponse | None = None
+        self.decoupled = False
+        self.sequence: tuple[int | str, bool, bool] = (0, False, False)
+        self.responses: list[InferenceResponse] = []
+        self.progress: queue.SimpleQueue[None] = queue.SimpleQueue()  # It gets one for each send.
         self.answered = threading.Event()
 
     def inputs(self) -> list[Tensor]:
@@ -134,6 +139,12 @@ class InferenceRequest:
     def timeout(self) -> int:
         return self._timeout
 
+    def correlation_id(self) -> int | str:
+        return self.sequence[0]
+
+    def flags(self) -> int:
+        return self.sequence[1] + 2 * self.sequence[2]
+
     def is_cancelled(self) -> bool:
         if self.answered.is_set():
             raise TritonModelException("is_cancelled() after the final response crashes Triton")
@@ -143,14 +154,15 @@ class InferenceRequest:
         return self
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        if self.answered.is_set() or (response and self.response):
+        if self.answered.is_set() or (response and self.responses and not self.decoupled):
             raise TritonModelException("the request has been answered already")
         if response:  # this is the moment at which the server reads the tensors
             tensors = [each for each in response.output_tensors() if each.name() in self._outputs]
             copies = [Tensor(each.name(), _copy(each._data)) for each in tensors]
-            self.response = InferenceResponse(copies, response.error())
+            self.responses.append(InferenceResponse(copies, response.error()))
         if flags == TRITONSERVER_RESPONSE_COMPLETE_FINAL:
             self.answered.set()
+        self.progress.put(None)
 
     def exec(self) -> InferenceResponse:
         if forward is None:

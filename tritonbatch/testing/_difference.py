@@ -23,6 +23,9 @@ def difference(found: Any, expected: Mapping[str, Any], tolerance: float | None)
     for name, value in expected.items():
         if name not in found:
             return f"output '{name}' is missing in a batch"
+        counts = [len(parts_of(each)) for each in (found[name], value)]
+        if counts[0] != counts[1]:
+            return f"output '{name}' comes in {counts[0]} parts in a batch, and {counts[1]} alone"
         for a, b in zip(parts_of(found[name]), parts_of(value), strict=True):
             if a.shape != b.shape:
                 shapes = f"{list(a.shape)} in a batch, and {list(b.shape)} alone"

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import _strategy
-from .._spec.config import ARRIVAL_PARAMETER, LEVEL_PARAMETER, ModelConfig, reshaped
+from .._spec.config import ARRIVAL_PARAMETER, LEVEL_PARAMETER, ModelConfig, SequencePlace, reshaped
 from .._spec.dtypes import BF16, dtype_of
 from .._tensors.arrays import as_array
-from ..client import InferenceError
+from ..client import InferenceError, _sequence
 from ..client._arrays import Arrays, to_requests, to_result, wire_dtype
 from . import _backend
 from ._imports import ModelImports
@@ -37,6 +37,9 @@ class Request:
         outputs: The outputs to ask for. The default is all of them.
         timeout: In seconds.
         cancelled: The client has given up by the time the model looks.
+        sequence_id: The correlation id, for a model with `sequence_batching`.
+        sequence_start: Whether it is the first request of that sequence.
+        sequence_end: Whether it is the last.
     """
 
     inputs: Mapping[str, Any]
@@ -46,6 +49,9 @@ class Request:
     outputs: Sequence[str] | None = None
     timeout: float = 0
     cancelled: bool = False
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class LocalModel:
@@ -108,7 +114,10 @@ class LocalModel:
     def execute(
         self, requests: Sequence[Mapping[str, Any] | Request]
     ) -> list[dict[str, Any] | InferenceError]:
-        """Answers requests that are all waiting at once, batched as Triton would batch them."""
+        """Answers requests that are all waiting at once, batched as Triton would batch them.
+
+        A request that gets several responses has, for each output, the list of their values.
+        """
         given = [each if isinstance(each, Request) else Request(each) for each in requests]
         cut = [to_requests(request.inputs, self._config) for request in given]
         sent = [
@@ -129,6 +138,35 @@ class LocalModel:
             except InferenceError as error:
                 results.append(error)
         return results
+
+    def stream(self, inputs: Mapping[str, Any] | Request) -> Iterator[dict[str, Any]]:
+        """Yields each response as it comes, as `Client.stream` does."""
+        request = inputs if isinstance(inputs, Request) else Request(inputs)
+        parts, _ = to_requests(request.inputs, self._config)
+        if len(parts) != 1:
+            raise ValueError(f"the inputs make {len(parts)} requests, expected 1 in a stream")
+        sent, seen = self._request(request, parts[0]), 0
+        with self._running():
+            self._hand_over([sent])
+            try:
+                while not (sent.answered.is_set() and seen == len(sent.responses)):
+                    if seen == len(sent.responses):
+                        sent.progress.get(timeout=_ANSWER_SECONDS)
+                        continue
+                    seen += 1
+                    if outputs := self._arrays(sent.responses[seen - 1]):
+                        yield outputs
+            finally:
+                sent.cancelled = True
+
+    def sequence(self, sequence_id: int | str | None = None) -> _sequence.Sequence:
+        """A context manager whose `infer` calls share their state, as `Client.sequence` is."""
+
+        def call(inputs: Mapping[str, Any], place: SequencePlace, **options: Any) -> Any:
+            flags: dict[str, Any] = {"sequence_start": place.starts, "sequence_end": place.ends}
+            return self.infer(Request(inputs, sequence_id=place.id, **flags, **options))
+
+        return _sequence.Sequence(call, sequence_id)
 
     def close(self) -> None:
         if hasattr(self.model, "finalize"):
@@ -169,7 +207,10 @@ class LocalModel:
             timeout=round(request.timeout * 1e6),
             parameters=parameters,
         )
-        built.cancelled = request.cancelled
+        if self._config.sequences and not request.sequence_id:
+            raise ValueError("the model serves sequences. Use sequence(), or give a sequence_id")
+        built.cancelled, built.decoupled = request.cancelled, self._config.decoupled
+        built.sequence = (request.sequence_id, request.sequence_start, request.sequence_end)
         return built
 
     def _lists(self, requests: list[_backend.InferenceRequest]) -> Iterator[list[Any]]:
@@ -184,7 +225,10 @@ class LocalModel:
             size = next((shape[0] for shape in shapes.values() if shape), 1)
             added = sum(map(math.prod, shapes.values()))
             fits = rows + size <= config.max_batch_size and elements + added <= (budget or math.inf)
-            if current and not (config.dynamic_batching and fits and kind == last):
+            batches = config.dynamic_batching
+            if config.sequences:
+                batches = all(each.sequence[0] != request.sequence[0] for each in current)
+            if current and not (batches and fits and kind == last):
                 yield current
                 current, rows, elements = [], 0, 0
             current.append(request)
@@ -194,21 +238,30 @@ class LocalModel:
 
     def _answer(self, requests: list[_backend.InferenceRequest]) -> None:
         with self._running():
-            for some in [requests] if self._whole_lists else self._lists(requests):
-                with _passing_on_interrupts():
-                    responses = self.model.execute(some)
-                if responses is not None and len(responses) != len(some):
-                    raise ValueError(
-                        f"execute gave {len(responses)} responses for {len(some)} requests"
-                    )
-                for request, response in zip(some, responses or (), strict=False):
-                    if response is not None:
-                        request.send(response, _backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self._hand_over(requests)
             if not all(request.answered.wait(_ANSWER_SECONDS) for request in requests):
                 raise TimeoutError("a request was never answered")
 
-    def _outputs(self, request: _backend.InferenceRequest) -> Arrays:
-        response = request.response or _backend.InferenceResponse()
+    def _hand_over(self, requests: list[_backend.InferenceRequest]) -> None:
+        for some in [requests] if self._whole_lists else self._lists(requests):
+            with _passing_on_interrupts():
+                responses = self.model.execute(some)
+            if responses is not None and len(responses) != len(some):
+                raise ValueError(
+                    f"execute gave {len(responses)} responses for {len(some)} requests"
+                )
+            for request, response in zip(some, responses or (), strict=False):
+                if response is not None:
+                    request.send(response, _backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+    def _outputs(self, request: _backend.InferenceRequest) -> dict[str, Any]:
+        responses = list(filter(None, map(self._arrays, request.responses)))
+        if len(responses) < 2:
+            return responses[0] if responses else {}
+        names = dict.fromkeys(name for response in responses for name in response)
+        return {name: [each[name] for each in responses if name in each] for name in names}
+
+    def _arrays(self, response: _backend.InferenceResponse) -> Arrays:
         if error := response.error():
             raise InferenceError(error.code(), error.message())
         outputs = {}

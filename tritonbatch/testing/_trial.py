@@ -18,6 +18,7 @@ from ..client._arrays import to_requests
 from ._difference import difference, parts_of
 from ._interruption import interrupted
 from ._local import LocalModel, Request
+from ._sequences import as_sequences
 from ._variant import find_instance, in_one_call
 
 Sample = Mapping[str, Any] | Request
@@ -75,7 +76,7 @@ class Trial:
 
     def compare_interrupted(self) -> bool:
         """Returns whether the model can be paused at all."""
-        if not self._instance or len(self.answers) < 2:
+        if not self._instance or len(self.answers) < 2 or self._model._config.sequences:
             return False
         outer, inner = min(self.answers), max(self.answers)
         answer, others = interrupted(self._model, self._requests[outer], self._requests[inner])
@@ -98,7 +99,7 @@ class Trial:
 
         with in_one_call(self._model, {}, self._watch) as stats:
             requests = [self._requests[number] for number in self.answers]
-            net = first_called(modeling.PreTrainedModel, lambda: self._model.execute(requests))
+            net = first_called(modeling.PreTrainedModel, lambda: self._execute(requests))
         if net is None or not stats.padding_elements or not could_be_unpadded(net):
             return None
         elements = stats.padding_elements + stats.real_elements
@@ -126,9 +127,15 @@ class Trial:
                 return
         self.padded = False
 
+    def _execute(self, requests: list[Request]) -> list[Any]:
+        if self._model._config.sequences:
+            return as_sequences(self._model, requests, self._requests[-1])
+        return self._model.execute(requests)
+
     def _alone(self, request: Request) -> dict[str, Any] | InferenceError:
         try:
-            return self._model.execute([request])[0]
+            answer: dict[str, Any] | InferenceError = self._execute([request])[0]
+            return answer
         except Exception as error:  # a hand-written execute may raise, which Triton reports so
             failure = InferenceError("INTERNAL", f"{type(error).__name__}: {error}")
             failure.__cause__ = error
@@ -136,9 +143,9 @@ class Trial:
 
     def _in_one_call(self, requests: list[Request], changed: Mapping[str, Input]) -> list[Any]:
         if not self._instance:
-            return self._model.execute(requests)
+            return self._execute(requests)
         with in_one_call(self._model, changed, self._watch) as stats:
-            results = self._model.execute(requests)
+            results = self._execute(requests)
         self.padded |= stats.padding_elements > 0
         return results
 
@@ -195,8 +202,9 @@ class Trial:
         declarations = self._instance.engine.signature.inputs if self._instance else {}
         sent = self._instance and self._instance.engine.signature
         for name, field in list(self.ragged.items()):
-            if sent and name not in sent.config.inputs and not sent.makes_inputs:
-                continue  # A decoder made it, and it follows that decoder's input.
+            made = sent and name not in sent.config.inputs and not sent.makes_inputs
+            if made or (sent and name in sent.step_keys):
+                continue  # It is state, or a decoder made it, so it has no declaration to change.
             declared = declarations.get(name, Input())
             side: Any = "left" if declared.side == "right" else "right"
             fix = f'the wrong side. With side="{side}"'

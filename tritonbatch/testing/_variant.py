@@ -46,6 +46,7 @@ def _replaced(model: LocalModel, settings: Mapping[str, str], **changes: Any) ->
         yield variant
     finally:
         setattr(*holder, original)
+        variant.stop()
         model._whole_lists = kept
 
 

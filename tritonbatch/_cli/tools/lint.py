@@ -104,7 +104,7 @@ def _batching(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
             'keep the clients as they are, add to the model: tb.Options(join="stack")'
         )
         yield Finding(file.line_of("max_batch_size"), problem, False)
-    if is_python(file) and not config.sequence_batching:
+    if is_python(file):
         for word, advice in config.batching_advice():
             line = file.line_of("input", word) if word in config.inputs else file.line_of(word)
             yield Finding(line, advice, False)

@@ -10,6 +10,7 @@ import os
 import platform
 import shutil
 import ssl
+import statistics
 import struct
 import subprocess
 import sys
@@ -119,6 +120,7 @@ class Load:
     priority: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
     requests: int = 0  # send this many, the same for every model, instead of running for a time
+    streams: bool = False  # Whether the model is decoupled.
 
     def arguments(self, seconds: float, report: Path) -> list[str]:
         address = Address.parse(self.url)
@@ -129,12 +131,15 @@ class Load:
         words += ["--concurrency-range", str(self.concurrency), "--max-threads", "1"]
         if self.requests:
             words += ["--request-count", str(self.requests)]
-            words += ["--profile-export-file", str(report.with_suffix(".json"))]
         else:
             # It reports the mean of three windows, each a fifth longer than asked. With this loose
             # a test of stability it takes the first three that hold any answers.
             words += ["--measurement-interval", str(max(1, round(seconds * 1000 / 3.6)))]
             words += ["--stability-percentage", "999", "--max-trials", "30"]
+        if self.requests or self.streams:
+            words += ["--profile-export-file", str(report.with_suffix(".json"))]
+        if self.streams:
+            words.append("--streaming")
         if address.grpc and address.secure:
             words.append("--ssl-grpc-use-ssl")
         if https and (authorities := ssl.get_default_verify_paths().cafile):
@@ -158,6 +163,8 @@ class Result:
     p50_ms: float
     p95_ms: float
     p99_ms: float
+    first_response_ms: float | None = None  # The median. Only a decoupled model has these two.
+    responses_per_second: float | None = None
 
 
 def measure(loads: Sequence[Load], seconds: float) -> list[Result]:
@@ -192,11 +199,22 @@ def _result(load: Load, process: Any, report: Path, log: Path, limit: float) -> 
         row = next(csv.DictReader(file))
     latencies = (float(row[f"p{percent} latency"]) / 1000 for percent in (50, 95, 99))
     throughput = float(row["Inferences/Second"])
-    if load.requests:
-        # Its own figure counts whole seconds, so take the first and the last of its timestamps.
-        sent = json.loads(report.with_suffix(".json").read_text(errors="replace"), strict=False)[
-            "experiments"
-        ][0]["requests"]
+    streamed: tuple[float, ...] = ()
+    if load.requests or load.streams:
+        exported = json.loads(report.with_suffix(".json").read_text(errors="replace"), strict=False)
+        sent = [
+            each for each in exported["experiments"][0]["requests"] if each["response_timestamps"]
+        ]
         last = max(each["response_timestamps"][-1] for each in sent)
-        throughput = len(sent) * 1e9 / (last - min(each["timestamp"] for each in sent))
-    return Result(load.model, load.concurrency, load.priority, throughput, *latencies)
+        seconds = (last - min(each["timestamp"] for each in sent)) / 1e9
+        if load.requests:
+            throughput = len(sent) / seconds  # Its own figure counts whole seconds only.
+        if load.streams:
+            first = statistics.median(
+                each["response_timestamps"][0] - each["timestamp"] for each in sent
+            )
+            streamed = (
+                first / 1e6,
+                sum(len(each["response_timestamps"]) for each in sent) / seconds,
+            )
+    return Result(load.model, load.concurrency, load.priority, throughput, *latencies, *streamed)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._engine.definition import Definition, Hooks
 from ..._errors import ConfigError
-from ..._spec.declarations import Input, Output
+from ..._spec.declarations import Input, Output, State
 from ..._spec.options import Options
 from ..._tensors.batch import Batch, Results
 from .instance import Instance, instance_config, instance_device
@@ -26,6 +26,7 @@ class Batcher:
         postprocess: As `tb.Model.postprocess`.
         fan_out: As `tb.Model.fan_out`.
         fan_in: As `tb.Model.fan_in`.
+        state: `tb.State` by name.
 
     Attributes:
         device: Where the batches arrive.
@@ -45,6 +46,7 @@ class Batcher:
         postprocess: Callable[[Any, Batch], Any] | None = None,
         fan_out: Callable[[Batch], Mapping[str, Any]] | None = None,
         fan_in: Callable[[Results], Mapping[str, Any]] | None = None,
+        state: Mapping[str, State] | None = None,
     ) -> None:
         if not callable(predict):
             raise ConfigError(f"predict is {predict!r}, expected a function of one batch")
@@ -57,7 +59,9 @@ class Batcher:
             fan_in=fan_in,
         )
         device = instance_device(args, options) if device is None else device
-        definition = Definition(instance_config(args), hooks, inputs, outputs, options, device)
+        definition = Definition(
+            instance_config(args), hooks, inputs, outputs, options, device, state
+        )
         self._instance = Instance(definition, args)
         self._instance.finish_loading()
         self.device = self._instance.engine.device.name

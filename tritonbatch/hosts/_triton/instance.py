@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -64,11 +65,14 @@ class Instance:
         self.engine = engine = Engine(definition, wire.server(), log)
         options, hooks = engine.signature.options, definition.hooks
         self._reads_parameters = bool(
-            config.levels or engine.signature.parameter_users or hooks.check or hooks.fan_in
+            config.levels
+            or config.sequences
+            or engine.signature.parameter_users
+            or hooks.check
+            or hooks.fan_in
         )
         self._preemptive = None
-        # Triton hands over the requests of a model without batching one at a time.
-        if (scheduler or ("preemptive" if options.join else options.scheduler)) == "preemptive":
+        if (scheduler or self._scheduler()) == "preemptive":
             if not engine.server.send:
                 raise ConfigError(
                     'scheduler="preemptive" and join= need Triton 24.06 or later, or the line: '
@@ -76,6 +80,13 @@ class Instance:
                 )
             self._preemptive = Preemptive(engine)
         self._metrics = Metrics(engine, version) if options.metrics else None
+
+    def _scheduler(self) -> str:
+        options = self.engine.signature.options
+        # Triton hands over the requests of a model without batching one at a time, and new rows
+        # can join running ones only if `execute` returns before those are finished.
+        can_join = self.engine.server.send and not self.definition.config.sequences
+        return "preemptive" if options.join or (options.until and can_join) else options.scheduler
 
     def finish_loading(self) -> None:
         """Tunes the process, and logs where batches run and what would defeat batching."""
@@ -97,6 +108,33 @@ class Instance:
     def execute(self, handles: list[Any]) -> list[Any] | None:
         """Never raises, because that would send a traceback to every client, or crash the server
         if a response had gone out already."""
+        steps = self.engine.steps
+        if not (steps and steps.sequences):
+            return self._execute(handles)
+        with steps.sequences.working():
+            return self._execute_sequences(handles)
+
+    def _execute_sequences(self, handles: list[Any]) -> list[Any] | None:
+        """Runs a list in as many rounds as it has requests of any one sequence."""
+        responses: list[Any] = [None] * len(handles)
+        rounds: dict[int, list[int]] = defaultdict(list)
+        seen: Counter[int | str] = Counter()
+        for index, handle in enumerate(handles):
+            if self._wire.is_placeholder(handle):
+                empty = Outcome(Request(handle, {}, 0.0, {}), outputs={})
+                (responses[index],) = self._respond([empty.request], {empty.request: empty}) or [
+                    None
+                ]
+            else:
+                rounds[seen[handle.correlation_id()]].append(index)
+                seen[handle.correlation_id()] += 1
+        for indexes in rounds.values():
+            answered = self._execute([handles[index] for index in indexes])
+            for index, response in zip(indexes, answered or (), strict=False):
+                responses[index] = response
+        return None if self.definition.config.decoupled else responses
+
+    def _execute(self, handles: list[Any]) -> list[Any] | None:
         engine, seconds = self.engine, self.engine.stats.stage_seconds
         started = time.perf_counter()
         outlive = self._preemptive is not None
@@ -123,8 +161,14 @@ class Instance:
         return [build(unsent[request]) if request in unsent else None for request in requests]
 
     def close(self) -> None:
+        self.stop()
+        collect_requests()
+
+    def stop(self) -> None:
+        """Answers the requests that are still held, and ends the threads."""
         if self._preemptive:
             self._preemptive.close()
+        if self.engine.steps and self.engine.steps.sequences:
+            self.engine.steps.sequences.close()
         if self._metrics:
             self._metrics.close()
-        collect_requests()

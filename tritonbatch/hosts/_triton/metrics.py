@@ -23,6 +23,8 @@ _DESCRIPTIONS = {
     "wait_seconds_total": "Time from a request's arrival to its first call, by priority level",
     "refusals_total": "Requests answered with an error, by code",
     "call_limit_elements": "The most elements in a call since memory ran out, or 0 for no limit",
+    "live_rows": "Rows between two of their steps, and open sequences",
+    "state_bytes": "Memory that their state takes",
 }
 
 
@@ -43,6 +45,10 @@ def _readings(engine: Engine) -> Iterator[tuple[str, tuple[tuple[str, str], ...]
             yield f"{name}_total", ((label, str(key)),), value
     limit = engine.planner.memory.elements
     yield "call_limit_elements", (), 0 if limit == math.inf else limit
+    if steps := engine.steps:
+        sequences = steps.sequences
+        yield "live_rows", (), len(sequences) if sequences else steps.live_rows
+        yield "state_bytes", (), steps.state_bytes + (sequences.state_bytes if sequences else 0)
 
 
 class Metrics:

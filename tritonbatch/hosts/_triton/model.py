@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..._engine.awaiting import blocking
 from ..._engine.definition import Definition, Hooks
 from ..._errors import ConfigError
-from ..._spec.declarations import Input, Output
+from ..._spec.declarations import Input, Output, State
 from ..._spec.options import Options
 from ..._tensors.batch import Batch, Results
 from .._script import load_script, namespace_of
@@ -21,6 +21,7 @@ class Model:
     Attributes:
         inputs: `tb.Input` by name. An input that is not listed gets the defaults.
         outputs: `tb.Output` by name, likewise.
+        state: `tb.State` by name, for a model that takes steps or serves sequences.
         options: `tb.Options`.
         device: The instance group's device. Batches arrive on it.
         directory: The folder of this version of the model, which holds `model.py`.
@@ -87,6 +88,12 @@ class Model:
         names = ("check", "fan_out", "preprocess", "predict", "postprocess", "fan_in")
         return Hooks(**{name: overridden(name) for name in names})
 
+    def _declared_state(self) -> Any:
+        """A model may use the name `state` for something of its own."""
+        state = getattr(self, "state", None)
+        values = state.values() if isinstance(state, Mapping) else ()
+        return state if any(isinstance(each, State) or each is State for each in values) else None
+
     # Triton calls the methods below.
 
     def initialize(self, args: Mapping[str, str]) -> None:
@@ -96,7 +103,7 @@ class Model:
             self.device = instance_device(args, self.options)
         self.directory = Path(args.get("model_repository", ""), args.get("model_version", ""))
         blocking(self.load)()
-        declared = (self.inputs, self.outputs, self.options, self.device)
+        declared = (self.inputs, self.outputs, self.options, self.device, self._declared_state())
         definition = Definition(instance_config(args), self._hooks(), *declared)
         self._tritonbatch = Instance(definition, args)
         self._tritonbatch.finish_loading()
@@ -126,6 +133,7 @@ def script(functions: ModuleType | Mapping[str, Any]) -> type[Model]:
             self._loaded = load_script(found, str(self.directory), self.device, names)
             for name in ("inputs", "outputs", "options"):
                 setattr(self, name, found.get(name, getattr(self, name)))
+            self.state = found.get("state")
 
         def _hooks(self) -> Hooks:
             return self._loaded

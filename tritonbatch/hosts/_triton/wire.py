@@ -15,7 +15,7 @@ import numpy as np
 from ... import _kernel
 from ..._engine.records import Outcome, Request, Server
 from ..._errors import ConfigError, Failure
-from ..._spec.config import ARRIVAL_PARAMETER, ModelConfig
+from ..._spec.config import ARRIVAL_PARAMETER, ModelConfig, SequencePlace
 from ..._spec.dtypes import BF16, BYTES
 from ..._tensors.arrays import torch_module
 from ..._tensors.device import Device
@@ -150,6 +150,7 @@ class Wire:
         requests = []
         now, outputs = time.monotonic(), len(self._config.outputs)
         for handle in handles:
+            place = _sequence_place(handle) if self._config.sequences else None
             try:
                 if self._simple:
                     inputs = {each.name(): each.as_numpy() for each in handle.inputs()}
@@ -169,7 +170,11 @@ class Wire:
                 ):
                     arrived = min(int(stamp) / 1e9, now)
                 timeout = handle.timeout() / 1e6 if self._has_timeout else 0.0
-                requests.append(Request(handle, inputs, arrived, parameters, wanted, timeout))
+                if place:
+                    inputs |= self._controls(place)
+                requests.append(
+                    Request(handle, inputs, arrived, parameters, wanted, timeout, None, place)
+                )
                 continue
             except ValueError:
                 error = Failure(
@@ -178,10 +183,23 @@ class Wire:
             except Exception:
                 self._log.error(f"a request could not be read\n{traceback.format_exc()}")
                 error = Failure("INTERNAL", "the request could not be read; see the server's log")
-            requests.append(Request(handle, _NOTHING, now, _NOTHING, error=error))
+            requests.append(Request(handle, _NOTHING, now, _NOTHING, error=error, sequence=place))
         if outlive_execute:
             self.release_inputs(device)
         return requests
+
+    def _controls(self, place: SequencePlace) -> dict[str, Any]:
+        """The control inputs, made from the request's flags, so that they always have its rows."""
+        assert self._config.sequences
+        shape = (1, 1) if self._config.max_batch_size else (1,)
+        return {
+            each.tensor.name: each.tensor.dtype.store([each.value(place)]).reshape(shape)
+            for each in self._config.sequences.controls
+        }
+
+    def is_placeholder(self, handle: Any) -> bool:
+        """Under `direct`, Triton fills idle slots with requests of uninitialised memory."""
+        return not handle.correlation_id()
 
     def _inputs(self, handle: Any, device: Device, copy: bool) -> dict[str, Any]:
         device.activate()
@@ -217,13 +235,18 @@ class Wire:
         return self._backend.InferenceResponse(output_tensors=[], error=error)
 
     def send(self, outcome: Outcome) -> None:
-        """Answers now. After this, even asking whether the request is cancelled would crash."""
+        """Answers now. After a final response, even asking about cancellation would crash."""
         try:
-            final = self._backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-            outcome.request.handle.get_response_sender().send(self.response(outcome), final)
+            flags = self._backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL if outcome.final else 0
+            outcome.request.handle.get_response_sender().send(self.response(outcome), flags)
         except Exception:
             self._log.error(f"a response could not be sent\n{traceback.format_exc()}")
 
 
 def _is_cancelled(request: Request) -> bool:
     return bool(request.handle.is_cancelled())
+
+
+def _sequence_place(handle: Any) -> SequencePlace:
+    flags = handle.flags()
+    return SequencePlace(handle.correlation_id(), bool(flags & 1), bool(flags & 2))
