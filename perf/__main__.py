@@ -28,10 +28,15 @@ SECTIONS = (
     "infinity",
     "tiny",
     "raw",
+    "fan_out",
+    "without_torch",
+    "generation",
+    "sequences",
     "strategy",
     "priority",
     "overload",
     "soak",
+    "state_soak",
     "hosts",
 )
 

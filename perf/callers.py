@@ -19,19 +19,16 @@ from .rounds import interleave, progress, sized
 Samples = Sequence[Mapping[str, np.ndarray]]
 
 
+def inputs_of(sample: Mapping[str, np.ndarray]) -> list[Any]:
+    inputs = [triton.InferInput(n, a.shape, np_to_triton_dtype(a.dtype)) for n, a in sample.items()]
+    return [each.set_data_from_numpy(sample[each.name()]) for each in inputs]
+
+
 def send_all(
     url: str, model: str, samples: Samples, callers: int, headers: Mapping[str, str] | None = None
 ) -> float:
     """Requests per second over gRPC. Each caller sends a request when its last is answered."""
-    requests = [
-        [
-            triton.InferInput(
-                name, array.shape, np_to_triton_dtype(array.dtype)
-            ).set_data_from_numpy(array)
-            for name, array in sample.items()
-        ]
-        for sample in samples
-    ]
+    requests = list(map(inputs_of, samples))
     idle = threading.Semaphore(callers)
     errors = []
 

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tritonclient.grpc as triton
-from tritonclient.utils import np_to_triton_dtype
 
-from .callers import Samples
+from .callers import Samples, inputs_of
 from .decoding import photos
 from .rounds import Figure, interleave, mixed_lengths, progress, ratio, sized
 from .serving import add_model, edit_model, serve, token_rows, workspace
@@ -37,15 +36,6 @@ class Traffic(NamedTuple):
 class Run(NamedTuple):
     p95_ms: float
     bulk_rate: float
-
-
-def inputs_of(sample: Mapping[str, np.ndarray]) -> list[Any]:
-    return [
-        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(
-            array
-        )
-        for name, array in sample.items()
-    ]
 
 
 def probe(url: str, model: str, traffic: Traffic, seed: int) -> Run:

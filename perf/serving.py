@@ -17,10 +17,11 @@ from tritonbatch._cli.tools.perf_analyzer import Load
 from tritonbatch._cli.tools.server import Server
 from tritonbatch.client import Client
 
-from .rounds import interleave, progress
+from .rounds import Figure, interleave, progress
 
 EXAMPLES = Path(__file__).parents[1] / "model_repository"
 PEERS = Path(__file__).parent / "peers"
+WORDS = "the a of and to in is was for on with by from ship river city night story water road music"
 
 # Every contender inherits these. One thread for a model leaves a core to the server and the load.
 # The malloc settings are those that tritonbatch otherwise makes for its own models alone.
@@ -89,6 +90,11 @@ def token_rows(lengths: Sequence[int]) -> list[dict[str, np.ndarray]]:
     return [{"input_ids": random.integers(1000, 30000, (1, length))} for length in lengths]
 
 
+def sentence(words: int, seed: int) -> str:
+    """Common words, each of which is one token."""
+    return " ".join(np.random.default_rng(seed).choice(WORDS.split(), words))
+
+
 def input_file(
     home: Path, url: str, model: str, samples: Sequence[Mapping[str, np.ndarray]]
 ) -> Path:
@@ -126,3 +132,17 @@ def memory(server: Server) -> tuple[int, int]:
     resident = sum(size.rss - size.shared for size in sizes)  # the system may drop mapped files
     shared = sum(each.stat().st_size for each in Path("/dev/shm").glob(f"{server.memory_prefix}*"))
     return resident, shared
+
+
+def add_files(home: Path, name: str, config: str, source: str) -> None:
+    (home / "models" / name / "1").mkdir(parents=True)
+    (home / "models" / name / "config.pbtxt").write_text(config)
+    (home / "models" / name / "1" / "model.py").write_text(source)
+
+
+def memory_figures(work: str, early: tuple[int, int], late: tuple[int, int]) -> Iterator[Figure]:
+    """Compares what `memory` gave after a fifth of a soak, and at its end."""
+    for kind, before, after in zip(("memory", "shared memory"), early, late, strict=True):
+        detail = f"{after >> 20} against {before >> 20} MiB"
+        text = f"{work}: {kind} at the end, against after a fifth"
+        yield Figure(text, [after / before], 1.02, True, detail)

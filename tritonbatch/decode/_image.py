@@ -141,8 +141,9 @@ class _Image(ParallelDecoder):
     def _resized(self, pixels: Pixels, mode: str, size: tuple[int, int]) -> Pixels:
         if pixels.shape[:2] == size:
             return pixels
+        resized: Pixels
         if self._may_use_torch:
-            resized: Pixels = torch_module().resize(pixels, size, self._resample)
+            resized = torch_module().resize(pixels, size, self._resample)
             return resized
         mode = "RGBX" if mode == "RGB" and pixels.shape[2] == 4 else mode
         whole = self._pillow.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())

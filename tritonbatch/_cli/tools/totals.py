@@ -1,0 +1,24 @@
+"""Reads the library's metrics from a server's Prometheus endpoint."""
+
+from collections import defaultdict
+
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def read_totals(url: str, model: str) -> dict[str, float]:
+    """A model's series, added up over its instances, under names such as "calls_total".
+
+    The label `kind` stays in the name, as in "elements_total:padding".
+    """
+    # A connection that is kept open would hold up the server's shutdown.
+    reply = urllib3.request(
+        "GET", f"{url}/metrics", headers={"Connection": "close"}, timeout=10, retries=False
+    )
+    totals: dict[str, float] = defaultdict(float)
+    for family in text_string_to_metric_families(reply.data.decode(errors="replace")):
+        for name, labels, value, *_ in family.samples:
+            if name.startswith("tritonbatch_") and labels.get("model") == model:
+                kind = f":{labels['kind']}" if "kind" in labels else ""
+                totals[name.removeprefix("tritonbatch_") + kind] += value
+    return dict(totals)
