@@ -27,7 +27,8 @@ install(TARGETS _kernel DESTINATION tritonbatch)
 add_subdirectory(csrc/strategy)
 
 # configs/ is the only copy of the templates; `tritonbatch new` reads them from the package.
-install(DIRECTORY configs/ DESTINATION tritonbatch/_templates PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY configs/ DESTINATION tritonbatch/_templates
+  PATTERN __pycache__ EXCLUDE PATTERN deploy EXCLUDE)
 
 if(TRITONBATCH_CUDA STREQUAL "AUTO")
   include(CheckLanguage)

@@ -5,12 +5,13 @@ EDITABLE := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build
 SOURCES := $(filter-out csrc/third_party/%,$(shell find csrc -type f))
 CXX_SOURCES := $(filter %.cpp %.hpp %.cu,$(SOURCES))
 
-.PHONY: install demo test lint format sanitize test-hosts test-releases test-gpu perf perf-gpu
+.PHONY: install demo test lint format sanitize wheel test-hosts test-releases test-replicas \
+	test-gpu perf perf-gpu
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml requirements-dev.txt CMakeLists.txt $(SOURCES) \
-		$(shell find configs -type f -not -name '*.pyc')
+		$(shell find configs -type f -not -name '*.pyc' -not -path 'configs/deploy/*')
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt
 	command -v cmake >/dev/null || $(BIN)/pip install -q cmake ninja
@@ -20,8 +21,12 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt CMakeLists.txt $(SOURCES)
 demo: install
 	@$(BIN)/python demo/demo.py
 
+# Many tests spend their time waiting for a server, so there are more workers than cores.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile
+
 test: lint
-	$(BIN)/pytest --ignore tests/hosts
+	$(PYTEST) --ignore tests/hosts --ignore tests/replicas
 
 lint: install
 	$(BIN)/ruff check .
@@ -44,6 +49,16 @@ sanitize: install
 	cd build/sanitize && PATH="$(abspath $(BIN)):$$PATH" ctest --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernel=build/sanitize tests/kernel
+
+# A wheel from the sdist, so that it holds only what is published. auditwheel checks that it needs
+# no library outside the manylinux standard, and tags it with the oldest glibc that it runs on.
+DIST ?= dist
+wheel: export PATH := $(abspath $(BIN)):$(PATH)
+wheel: install
+	rm -rf $(DIST)/unchecked
+	python -m build --no-isolation --outdir $(DIST)/unchecked
+	auditwheel repair --wheel-dir $(DIST) $(DIST)/unchecked/*.whl
+	rm -rf $(DIST)/unchecked
 
 # PyTriton and TorchServe, which needs Java 17 on PATH.
 test-hosts: $(VENV)/hosts
@@ -69,6 +84,18 @@ test-releases: install $(RELEASES:%=build/releases/%/installed)
 build/releases/%/installed: | $(VENV)/installed
 	$(if $(WHEEL_$*),,$(error No wheel is known for Triton $*))
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(@D) nvidia-pytriton==$(WHEEL_$*)
+	touch $@
+
+# Two replicas behind HAProxy, and the Kubernetes templates against their schemas.
+test-replicas: install build/schemas/installed
+	PATH="$$PATH:/usr/sbin" command -v haproxy >/dev/null || \
+		{ apt-get update -qq && apt-get install -y -qq haproxy; }
+	PATH="$$PATH:/usr/sbin" $(BIN)/pytest tests/replicas
+
+# KServe's package needs other versions than ours, so it gets an environment of its own.
+build/schemas/installed: tests/replicas/schemas-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
 	touch $@
 
 perf: $(VENV)/hosts

@@ -38,6 +38,7 @@ SECTIONS = (
     "soak",
     "state_soak",
     "hosts",
+    "tuning",
 )
 
 

@@ -1,24 +1,34 @@
-"""Half a million requests, each with its own marker and 1% of them bad."""
+"""Marked requests under both schedulers, with bad ones, cancels, priorities and reloads.
+
+SOAK_REQUESTS in the environment sets their number.
+"""
 
 import functools
-import threading
+import os
+import time
+from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import tritonclient.grpc as triton
 
-from .rounds import Figure, mixed_lengths
-from .serving import memory, serve, workspace
+from tritonbatch._cli.tools.server import Server
 
-REQUESTS = 500_000
+from .callers import inputs_of
+from .raw_http import Reply, exchange, message
+from .rounds import Figure, mixed_lengths, progress, sized
+from .serving import add_files, memory, memory_figures, serve, workspace
+
 CONFIG = """
 backend: "python"
 max_batch_size: 128
 input { name: "x" data_type: TYPE_INT64 dims: [-1] allow_ragged_batch: true }
 output { name: "y" data_type: TYPE_INT64 dims: [-1] }
-dynamic_batching { }
+dynamic_batching { priority_levels: 3 default_priority_level: 3 }
 instance_group { kind: KIND_CPU }
+parameters { key: "scheduler" value { string_value: "%s" } }
 """
 MODEL = """
 import tritonbatch as tb
@@ -32,59 +42,123 @@ class TritonPythonModel(tb.Model):
             raise tb.RequestError("holds -1")
         return {"y": batch["x"] + batch["n"][:, None]}
 """
+HEADER = (
+    b'{"id":"%d","parameters":{"priority":%d,"binary_data_output":true},"inputs":[{"name":"x",'
+    b'"datatype":"INT64","shape":[%d,%d],"parameters":{"binary_data_size":%d}}]}'
+)
+# A reload would hide a leak, so most requests go to two models that are never reloaded.
+KEPT, RELOADED = ("inline", "preemptive"), ("inline_reloaded", "preemptive_reloaded")
+RELOADS, CALLERS, RUN = 20, 256, 1000
 LENGTHS = mixed_lengths(1009)
 
 
 def request(number: int) -> np.ndarray:
     """One in 200 breaks the bounds, and one in 200 makes the model raise."""
     rows, length = 1 + number % 3, LENGTHS[number % len(LENGTHS)]
-    x = number * 1000 + np.arange(rows * length).reshape(rows, length)
+    x = np.arange(number * 1000, number * 1000 + rows * length).reshape(rows, length)
     if number % 100 == 37:
         x[-1, -1] = -1 - number // 100 % 2
     return x
 
 
-def run() -> Iterator[Figure]:
-    answers = np.zeros(REQUESTS, np.int64)
-    wrong = []
-    room = threading.Semaphore(128)
+class Soak:
+    def __init__(self, server: Server, total: int) -> None:
+        self._server, self._total = server, total
+        self._grpc = triton.InferenceServerClient(server.url("grpc").removeprefix("grpc://"))
+        self.answers = np.zeros(total, np.uint8)
+        self.sent: Counter[str] = Counter()
+        self.wrong: list[tuple[int, str]] = []
+        self.cancelled = self.reloads = self.unasked = 0
+        self.memory: list[tuple[int, int]] = []
 
-    def receive(number: int, x: np.ndarray, result: Any, error: Any) -> None:
+    def run(self) -> None:
+        for reply in exchange(self._server.ports["http"], self._messages(), CALLERS):
+            self._judge(reply)
+        time.sleep(1)  # The last cancellations are still on their way.
+        self.memory.append(memory(self._server))
+
+    def _messages(self) -> Iterator[tuple[Any, bytes]]:
+        """Requests go to one model in runs, so that its lists fill up."""
+        period = self._total // RELOADS
+        with ThreadPoolExecutor(1) as pool:
+            reloading = pool.submit(int)
+            for number in range(self._total):
+                turn, is_reloading = number // RUN, not reloading.done()
+                model = (RELOADED if turn % 10 < 2 else KEPT)[turn % 2]
+                if number % period == period // 4 and not is_reloading:
+                    reloading.result()
+                    reloading = pool.submit(self._reload, RELOADED[self.reloads % 2])
+                    progress(f"   ({number:,} requests, {len(self.wrong)} wrong)")
+                elif number >= self._total // 5 and not (self.memory or is_reloading):
+                    self.memory.append(memory(self._server))
+                x, level = request(number), (1, 2, 3, 3, 3, 3, 0)[number % 7]
+                self.sent[model] += 1
+                if number % 200 == 99:
+                    done = functools.partial(self._judge_cancelled, number, x)
+                    call = self._grpc.async_infer(model, inputs_of({"x": x}), done, priority=level)
+                    continue
+                if number % 200 == 150:
+                    call.cancel()
+                header = HEADER % (number, level, *x.shape, x.nbytes)
+                yield (number, x), message(model.encode(), header, x.tobytes())
+            reloading.result()
+
+    def _reload(self, model: str) -> None:
+        (self._server.repository / model / "1" / "model.py").touch()
+        self._grpc.load_model(model)
+        self.reloads += 1
+        time.sleep(3)  # The old instance takes a moment to end.
+
+    def _judge(self, reply: Reply) -> None:
+        if reply.tag is None:
+            self.unasked += 1
+        if not reply.status:
+            return
+        number, x = reply.tag
         if x[-1, -1] < 0:
-            right = f"holds {x[-1, -1]}" in str(error)
+            right = reply.status == 400 and b"holds %d" % x[-1, -1] in reply.body
         else:
-            right = error is None and np.array_equal(result.as_numpy("y"), x + x.shape[1])
-        answers[number] += 1
-        if not right:
-            wrong.append(number)
-        room.release()
+            right = b'"shape":[%d,%d]' % x.shape in reply.body
+            right = right and reply.body.endswith(b"}" + (x + x.shape[1]).tobytes())
+        self._count(number, right, reply.body[:200])
 
+    def _judge_cancelled(self, number: int, x: np.ndarray, result: Any, error: Any) -> None:
+        """A request that is cancelled too late gets its answer."""
+        in_time = error is not None and "CANCELLED" in error.status()
+        self.cancelled += in_time
+        right = in_time or (not error and np.array_equal(result.as_numpy("y"), x + x.shape[1]))
+        self._count(number, right, error)
+
+    def _count(self, number: int, right: bool, answer: object) -> None:
+        self.answers[number] += 1
+        if not right:
+            self.wrong.append((number, repr(answer)))
+
+    def doubled(self) -> int:
+        """Second answers that reached the client, that the server counted, or that it refused."""
+        found = self.unasked + int((self.answers > 1).sum())
+        for model in KEPT:
+            counted = self._grpc.get_inference_statistics(model).model_stats[0].inference_stats
+            found += max(0, counted.success.count + counted.fail.count - self.sent[model])
+        return found + self._server.log.count("a response could not be sent")
+
+
+def run() -> Iterator[Figure]:
+    total = int(os.environ.get("SOAK_REQUESTS", sized(500_000, 40_000)))
     with workspace() as home:
-        (home / "models/soak/1").mkdir(parents=True)
-        (home / "models/soak/config.pbtxt").write_text(CONFIG)
-        (home / "models/soak/1/model.py").write_text(MODEL)
-        with serve(home) as server:
-            client = triton.InferenceServerClient(server.url("grpc").removeprefix("grpc://"))
-            sizes = []
-            for number in range(REQUESTS):
-                if not room.acquire(timeout=30):
-                    break
-                x = request(number)
-                inputs = [triton.InferInput("x", list(x.shape), "INT64").set_data_from_numpy(x)]
-                client.async_infer("soak", inputs, functools.partial(receive, number, x))
-                if number + 1 in (REQUESTS // 5, REQUESTS):
-                    sizes.append(memory(server))
-            for _ in range(128):
-                room.acquire(timeout=1)
-            # A client cannot see a second answer, but the server counts every one.
-            counted = client.get_inference_statistics("soak").model_stats[0].inference_stats
-            doubled = max(0, counted.success.count + counted.fail.count - REQUESTS)
-    faults = {"wrong": len(wrong), "lost": int((answers == 0).sum()), "doubled": doubled}
+        for name in (*KEPT, *RELOADED):
+            add_files(home, name, CONFIG % name.partition("_")[0], MODEL)
+        with serve(home, supply_strategy=True) as server:
+            soak = Soak(server, total)
+            soak.run()
+            faults = {
+                "wrong": len(soak.wrong),
+                "lost": int((soak.answers == 0).sum()),
+                "doubled": soak.doubled(),
+            }
+    for number, answer in soak.wrong[:10]:
+        progress(f"   request {number} got {answer}")
     detail = ", ".join(f"{count} {kind}" for kind, count in faults.items())
-    yield Figure(f"faulty answers in {REQUESTS:,}", [sum(faults.values())], 0, True, detail, "")
-    for index, kind in enumerate(("memory", "shared memory")):
-        early, late = sizes[0][index], sizes[-1][index]
-        detail = f"{late >> 20} against {early >> 20} MiB"
-        yield Figure(
-            f"{kind} at the end, against after 100,000", [late / early], 1.02, True, detail
-        )
+    detail += f"; {soak.cancelled:,} cancelled in time, {soak.reloads} reloads"
+    yield Figure(f"faulty answers in {total:,}", [sum(faults.values())], 0, True, detail, "")
+    yield from memory_figures("soak", soak.memory[0], soak.memory[-1])

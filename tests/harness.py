@@ -23,6 +23,7 @@ from tritonbatch.testing import Request
 
 ROOT = Path(__file__).parents[1]
 SERVER_FLAGS = ["--model-control-mode=explicit", "--disable-auto-complete-config"]
+SERVER_FLAGS.append("--exit-timeout-secs=2")  # An idle HTTP connection would hold up the end.
 # Long enough for all requests of one test to reach the same list.
 GATHER = "max_queue_delay_microseconds: 250000"
 

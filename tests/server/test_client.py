@@ -175,7 +175,7 @@ def test_a_request_too_large_for_http_is_cut_by_bytes(connect, model, monkeypatc
 def test_clients_follow_a_server_that_goes_away_and_comes_back_changed(tmp_path):
     def serving(rows):
         (folder / "config.pbtxt").write_text(config.replace("size: 8", f"size: {rows}"))
-        return Server(tmp_path, ports, ["--disable-auto-complete-config"])
+        return Server(tmp_path, ports, ["--disable-auto-complete-config", "--exit-timeout-secs=1"])
 
     def works(client):
         with contextlib.suppress(InferenceError):
@@ -198,6 +198,49 @@ def test_clients_follow_a_server_that_goes_away_and_comes_back_changed(tmp_path)
         with serving(2):
             for client in clients:
                 until(lambda client=client: works(client))
+
+
+def test_only_what_is_unavailable_is_retried_and_only_so_often(connect_to):
+    body = """
+    def execute(self, requests):
+        import triton_python_backend_utils as pb
+        x = requests[0].inputs()[0].as_numpy()
+        note({}, at=time.monotonic())
+        if len((HERE / "calls").read_text().splitlines()) > abs(x.item()):
+            return [pb.InferenceResponse([pb.Tensor("y", x)])]
+        code = pb.TritonError.UNAVAILABLE if x.item() > 0 else pb.TritonError.INTERNAL
+        return [pb.InferenceResponse([], pb.TritonError("not now", code))]
+    """
+    model, client = connect_to("x INT32 [1]", "y INT32 [1]", body, retries=3)
+    same(client.infer({"x": 3})["y"], [[3]])
+    waits = np.diff([call["at"] for call in model.calls()])
+    assert (waits >= [0.05, 0.1, 0.2]).all()
+    for failures, code, attempts in ((4, "UNAVAILABLE", 4), (-1, "INTERNAL", 1)):
+        with pytest.raises(InferenceError) as raised:
+            client.infer({"x": failures})
+        assert (raised.value.code, len(model.calls())) == (code, attempts)
+
+
+@pytest.fixture(params=[(k, p) for k in (Client, Blocking) for p in ("grpc", "http")])
+def connect_to(request, served):
+    kind, protocol = request.param
+    with contextlib.ExitStack() as stack:
+
+        def connect(*files, **options):
+            model = served(*files, batching="", base="object")
+            client = kind(model.triton.server.url(protocol), model.name, **options)
+            return model, stack.enter_context(contextlib.closing(client))
+
+        yield connect
+
+
+def test_a_ca_file_that_cannot_be_used_is_named(tmp_path):
+    (tmp_path / "notes.pem").write_text("no certificate")
+    for name in ("notes.pem", "absent.pem"):
+        with pytest.raises(ValueError, match=f"{name} cannot be read"):
+            Client("grpcs://127.0.0.1:1", "m", ca_file=tmp_path / name)
+    with pytest.raises(ValueError, match="must start with grpcs"):
+        Client("grpc://127.0.0.1:1", "m", ca_file=tmp_path / "notes.pem")
 
 
 def test_a_bad_url_is_refused():

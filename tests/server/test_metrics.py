@@ -1,7 +1,9 @@
+import pytest
 from harness import GATHER, until
 
 from tritonbatch.testing import Request
 
+HISTOGRAMS = ("call_rows", "request_wait_seconds")
 BODY = """
 inputs = {"x": tb.Input(bounds=(0, 99))}
 def predict(self, batch):
@@ -12,7 +14,7 @@ def predict(self, batch):
 """
 
 
-def test_totals_reach_the_prometheus_endpoint(served):
+def test_totals_reach_the_prometheus_endpoint(served, release):
     batching = f"priority_levels: 2 default_priority_level: 2 {GATHER}"
     model = served("x INT64 [-1]", "y INT64 [1]", BODY, batching=batching, fresh=True)
     model.execute([{"x": [[1, 2, 3]] * 2}, {"x": [[4]]}, {"x": [[100]]}])
@@ -21,7 +23,8 @@ def test_totals_reach_the_prometheus_endpoint(served):
     def totals():
         found = {}
         for name, labels, value in model.metrics():
-            own = [labels[key] for key in ("kind", "stage", "level", "code") if key in labels]
+            keys = ("kind", "stage", "level", "code", "le")
+            own = [labels[key] for key in keys if key in labels]
             found[" ".join([name.removeprefix("tritonbatch_").removesuffix("_total"), *own])] = (
                 value
             )
@@ -43,6 +46,7 @@ def test_totals_reach_the_prometheus_endpoint(served):
     }
     until(lambda: counted.items() <= totals().items())  # a flush sends them one by one
     timed = {name: value for name, value in totals().items() if name not in counted}
+    timed = {name: value for name, value in timed.items() if not name.startswith(HISTOGRAMS)}
     stages = ("read", "check", "plan", "collate", "predict", "split", "respond")
     assert timed.keys() == {
         "wait_seconds 1",
@@ -50,5 +54,18 @@ def test_totals_reach_the_prometheus_endpoint(served):
         *(f"stage_seconds {stage}" for stage in stages),
     }
     assert min(timed.values()) > 0
+    if not release or release >= "24.08":
+        buckets = {
+            "call_rows_bucket 1": 1,
+            "call_rows_bucket 2": 1,
+            "call_rows_bucket 4": 2,
+            "call_rows_sum": 4,
+            "request_wait_seconds_bucket 1 10": 1,
+            "request_wait_seconds_bucket 2 10": 2,
+        }
+        until(lambda: buckets.items() <= totals().items())
+        assert totals()["request_wait_seconds_sum 2"] == pytest.approx(timed["wait_seconds 2"])
+    else:
+        assert not any(name.startswith(HISTOGRAMS) for name in totals())
     model.infer({"x": [[17, 17]] * 2})
     until(lambda: {"out_of_memory": 1, "call_limit_elements": 2}.items() <= totals().items())

@@ -126,3 +126,10 @@ def test_an_unpadded_network_tells_the_planner_and_the_budgets_still_hold(local)
     model.execute([{"x": [1] * length} for length in (30, 2, 3, 4)])
     assert model.model._tritonbatch.engine.planner.costs.skips_padding
     assert sorted(call["x"] for call in model.calls()) == [[1, 30], [3, 4]]
+
+
+def test_torch_threads_sets_the_instance_s_threads(served):
+    body = "def predict(self, batch): return {'y': batch['x'] * torch.get_num_threads()}"
+    extra = 'parameters { key: "torch_threads" value { string_value: "3" } }'
+    model = served("x INT64 [1]", "y INT64 [1]", body, batching="", extra=extra)
+    assert model.infer({"x": 1})["y"].item() == 3

@@ -25,6 +25,9 @@ def test_it_starts_a_server_and_compares_two_models_under_mixed_priorities(comma
     points = [(each["priority"], each["concurrency"]) for each in results if each["model"] == "b"]
     assert points == [(1, 1), (3, 3), (1, 2), (3, 6)]
     assert all(each["throughput"] > 0 and 0 < each["p50_ms"] <= each["p99_ms"] for each in results)
+    assert all(1 <= each["rows_per_call"] <= 8 and each["padding_share"] < 1 for each in results)
+    assert max(each["padding_share"] for each in results) > 0
+    assert "rows in a call" in text
     assert (tmp_path / "bench/latency.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -91,16 +91,13 @@ def test_the_strategy_exports_its_hooks_alone_and_needs_only_old_system_librarie
     assert set(re.findall(r"@((?:GLIBCXX|CXXABI)\S+)", symbols)) <= {"GLIBCXX_3.4", "CXXABI_1.3"}
 
 
-def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):
-    path = [each for each in os.environ["PATH"].split(os.pathsep) if each]
-    environment = {
-        **os.environ,
-        "TRITONBATCH_CUDA": "OFF",
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *path]),
-    }
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT]
-    subprocess.run(build, env=environment, check=True, capture_output=True)
-    (wheel,) = tmp_path.glob("dist/*.whl")
+def test_a_manylinux_wheel_built_without_nvcc_serves_where_there_is_no_compiler(
+    tmp_path, monkeypatch
+):
+    make = ["make", "--assume-old=install", "wheel", f"VENV={sys.prefix}", f"DIST={tmp_path}/dist"]
+    subprocess.run(make, cwd=ROOT, env=os.environ | {"TRITONBATCH_CUDA": "OFF"}, check=True)
+    (wheel,) = tmp_path.glob("dist/*")
+    assert "manylinux_2_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     assert {"tritonbatch/py.typed", "tritonbatch/_kernel.pyi"} < names
@@ -109,6 +106,8 @@ def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):
 
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
+    monkeypatch.setenv("PATH", str(home / "bin"))
+    assert not any(map(shutil.which, ("cc", "c++", "gcc", "g++", "nvcc", "cmake")))
     python = home / "bin" / "python"
     install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel]
     subprocess.run(install, check=True)
@@ -120,8 +119,8 @@ def test_a_wheel_built_from_the_sdist_without_nvcc_serves_a_model(tmp_path):
     assert where.startswith(str(home))
     subprocess.run([python, "-c", "from tritonbatch import collate"], cwd=ROOT, check=True)
     command = home / "bin" / "tritonbatch"
-    subprocess.run([command, "new", "models/fresh"], cwd=tmp_path, check=True, capture_output=True)
-    subprocess.run([command, "plugin", "models"], cwd=tmp_path, check=True, capture_output=True)
+    for words in (["new", "models/fresh"], ["plugin", "models"], ["check", "models/fresh"]):
+        subprocess.run([command, *words], cwd=tmp_path, check=True)
     with (
         serving([command, "serve", "models"], tmp_path) as (_, url),
         Client(url, "fresh") as client,

@@ -482,7 +482,7 @@ def test_a_network_that_cannot_be_padded_is_offered_ragged_false(command, tmp_pa
     body = """
     inputs = {"x": tb.Input(mask="m", ragged=%s)}
     def predict(self, batch):
-        blurred = torch.nn.functional.avg_pool2d(batch["x"][:, None] + 1, 3, 1, 1)[:, 0]
+        blurred = torch.nn.functional.avg_pool2d(batch["x"][:, None] ** 2 + 1, 3, 1, 1)[:, 0]
         return {"y": (blurred * batch["m"]).sum((1, 2))}
     """
     status, text = check(command, tmp_path, "x FP32 [-1, -1]", "y FP32 [1]", body % None)

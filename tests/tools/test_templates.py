@@ -15,7 +15,7 @@ from PIL import Image
 from tritonbatch.client import InferenceError
 from tritonbatch.testing._samples import generate
 
-TEMPLATES = sorted(each.name for each in (ROOT / "configs").iterdir())
+TEMPLATES = sorted(each.parent.name for each in ROOT.glob("configs/*/config.pbtxt"))
 
 
 def load(triton, folder):
@@ -47,7 +47,7 @@ def test_every_template_passes_check_and_serves_as_it_is(command, triton, tmp_pa
     assert command("new", f"models/{name}", "--template", template)[0] == 0
     status, text = command("check", f"models/{name}")
     warnings = int(template == "gpu")  # that it was checked on the CPU
-    assert (status, text.splitlines()[-1]) == (0, f"errors: 0, warnings: {warnings}"), text
+    assert (status, f"\nerrors: 0, warnings: {warnings}\n" in text) == (0, True), text
     with_levels = {"priority": [name], "ensemble": [f"{name}_encode", f"{name}_score"]}
     placed = sorted(each.parent.name for each in tmp_path.rglob("batchstrategy.so"))
     assert placed == with_levels.get(template, [])

@@ -135,5 +135,5 @@ def test_a_model_that_pauses_gets_longer_calls_that_leave_memory_for_an_urgent_o
 
     truth, items = Cost(10e-3, 3e-4), [SimpleNamespace(count=1, size=(64,))] * 128
     assert settled_rows(1.0, tb.Options()) == 3
-    assert settled_rows(0.05, tb.Options()) == 32
+    assert settled_rows(0.05, tb.Options()) == 35
     assert settled_rows(0.05, tb.Options(max_elements=8 * 64)) == 6

@@ -10,19 +10,23 @@ are folders, and a server is started for them.
 import argparse
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import sys
 import tempfile
+import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._errors import ToolError
 from .tools.server import Server, logged_error
+from .tools.workload import add_input_flags, check_input_flags, link_models, prepare_load
 
 if TYPE_CHECKING:
     from .tools.perf_analyzer import Load, Result
+
+_METRICS_SECONDS = 1.05  # A model sends its metrics once a second.
 
 
 def _counts(text: str) -> list[int]:
@@ -56,14 +60,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="a model's folder, or its name with --url")
     add("--url", help="a running server: grpc://host:port or http://host:port")
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "--lengths",
-        default="lognormal:3.2,1.0,3,256",
-        help="sizes of generated input: N, uniform:LOW,HIGH or lognormal:MEAN,SIGMA,LOW,HIGH "
-        "(default: %(default)s)",
-    )
-    source.add_argument("--samples", type=Path, metavar="PATH", help="real input, as for `check`")
+    add("--ca-file", metavar="PEM", help="the certificates to trust for grpcs:// or https://")
+    add("--metrics-url", metavar="URL", help="with --url: http://host:8002, for rows and padding")
+    add_input_flags(parser)
     add(
         "--concurrency",
         type=_counts,
@@ -102,12 +101,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def _serving(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, list[str]]]:
-    """The URL, and the models' names there."""
+def _serving(
+    options: argparse.Namespace, scratch: Path
+) -> Iterator[tuple[str, str | None, list[str]]]:
+    """The server's URL, that of its metrics, and the models' names there."""
     from ..testing._pbtxt import read_config
 
     if options.url:
-        yield options.url, options.models
+        yield options.url, options.metrics_url, options.models
         return
     folders = [Path(each).resolve() for each in options.models]
     for folder in folders:
@@ -118,68 +119,40 @@ def _serving(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, 
     if len(set(names)) < len(names):
         raise ToolError("the models' folders have the same name, and Triton needs two. Rename one")
     repository = scratch / "repository"
-    repository.mkdir()
-    # A neighbour that a model names may be a step of its ensemble, or a model that it calls.
-    texts = [
-        file.read_text(errors="replace")
-        for folder in folders
-        for file in (folder / "config.pbtxt", *folder.glob("[0-9]*/*.py"))
-    ]
-    neighbours = [
-        config.parent
-        for folder in folders
-        for config in folder.parent.glob("*/config.pbtxt")
-        if any(f"{quote}{config.parent.name}{quote}" in text for text in texts for quote in "\"'")
-    ]
-    for name, folder in {each.name: each for each in (*neighbours, *folders)}.items():
-        (repository / name).symlink_to(folder)
+    link_models(folders, repository)
     print("Starting Triton ...", file=sys.stderr, flush=True)
     with Server(repository, supply_strategy=True) as server:
         try:
-            yield server.url("grpc"), names
+            yield server.url("grpc"), server.url("metrics"), names
         except ToolError as error:
             raise ToolError(logged_error(str(error), server.log)[0]) from None
 
 
-def _first_load(options: argparse.Namespace, url: str, model: str, path: Path) -> "Load":
-    """Writes the model's input, and makes sure that the model answers it."""
-    from .._spec.config import ERROR_OUTPUT
-    from ..client import Client, InferenceError
-    from ..testing import _samples as samples
-    from .tools.perf_analyzer import Load, write_input
+class _CallWatcher:
+    """Tells how full and how padded the calls were, from the library's metrics."""
 
-    headers = dict(options.header)
-    try:
-        with Client(url, model, headers=headers) as client:
-            config = client._config
-            if options.samples:
-                requests = samples.read_samples(options.samples, config)
-            else:
-                requests = samples.generate(config, samples.draw_lengths(options.lengths, 256))
-            by_size = sorted(requests, key=lambda each: sum(array.size for array in each.values()))
-            for level in options.priorities or [0]:
-                for request in (by_size[0], by_size[-1]):
-                    if config.sequences and not config.decoupled:
-                        with client.sequence() as sequence:
-                            sequence.infer(request, last=True)
-                    elif not config.sequences:
-                        list(client.stream(request, level))
-            if ERROR_OUTPUT in config.outputs:  # perf_analyzer would count a refusal as an answer
-                client.infer(requests)
-    except (InferenceError, ValueError) as error:
-        made = not options.samples and getattr(error, "code", "") in ("INVALID_ARG", "INTERNAL")
-        advice = (
-            f". The input was generated by --lengths {options.lengths}; --samples gives your own"
-        )
-        raise ToolError(f"model '{model}': {error}{advice if made else ''}") from None
-    return Load(
-        url,
-        model,
-        write_input(path, requests, config),
-        1,
-        headers=headers,
-        streams=config.decoupled,
-    )
+    def __init__(self, url: str | None, model: str) -> None:
+        self._url, self._model = url, model
+        self._before = self._totals()
+
+    def _totals(self) -> dict[str, float]:
+        from .tools.totals import read_totals
+
+        return read_totals(self._url, self._model) if self._url else {}
+
+    def since_last(self) -> dict[str, float]:
+        """The figures for a result. A model that has no such metrics gets none."""
+        if self._url:
+            time.sleep(_METRICS_SECONDS)
+        before, self._before = self._before, self._totals()
+        new = defaultdict(float, {k: value - before.get(k, 0) for k, value in self._before.items()})
+        if new["calls_total"] <= 0:
+            return {}
+        padding, real = new["elements_total:padding"], new["elements_total:real"]
+        return {
+            "rows_per_call": new["rows_total"] / new["calls_total"],
+            "padding_share": padding / max(padding + real, 1),
+        }
 
 
 def _divided(load: "Load", callers: int, shares: dict[int, int] | None) -> list["Load"]:
@@ -193,53 +166,70 @@ def _divided(load: "Load", callers: int, shares: dict[int, int] | None) -> list[
     ]
 
 
+_COLUMNS = {
+    "throughput": ("per s", ".1f"),
+    "p50_ms": ("p50 ms", ".1f"),
+    "p95_ms": ("p95 ms", ".1f"),
+    "p99_ms": ("p99 ms", ".1f"),
+    "first_response_ms": ("first ms", ".1f"),
+    "responses_per_second": ("responses per s", ".1f"),
+    "rows_per_call": ("rows in a call", ".1f"),
+    "padding_share": ("padding", ".0%"),
+}
+
+
 def _rows(points: list[list[list["Result"]]]) -> list[list[str]]:
     """A row for each number of callers and level, with the models side by side."""
-    names = [results[0].model for results in points[0]]
-    heading = ["callers", "priority"]
-    for name, (result, *_) in zip(names, points[0], strict=True):
-        heading += [f"{name}: per s", "p50 ms", "p95 ms", "p99 ms"]
-        heading += ["first ms", "responses per s"] * (result.first_response_ms is not None)
-    rows = [heading + [f"{names[0]} / {name}" for name in names[1:]]]
-    for point in points:
-        for results in zip(*point, strict=True):
-            first = results[0]
-            row = [str(first.concurrency), str(first.priority or "default")]
-            for each in results:
-                figures = (each.throughput, each.p50_ms, each.p95_ms, each.p99_ms)
-                streamed = (each.first_response_ms, each.responses_per_second)
-                row += [f"{n:.1f}" for n in (*figures, *streamed) if n is not None]
-            rows.append(
-                row + [f"{first.throughput / each.throughput:.2f}x" for each in results[1:]]
-            )
-    return rows
+    lines = [results for point in points for results in zip(*point, strict=True)]
+    columns = [["callers", *(str(line[0].concurrency) for line in lines)]]
+    columns.append(["priority", *(str(line[0].priority or "default") for line in lines)])
+    first, *others = models = list(zip(*lines, strict=True))
+    for results in models:
+        for key, (title, form) in _COLUMNS.items():
+            values = [getattr(each, key) for each in results]
+            if any(value is not None for value in values):
+                title = f"{results[0].model}: {title}" if key == "throughput" else title
+                columns.append([title, *("" if v is None else format(v, form) for v in values)])
+    for results in others:
+        ratios = (a.throughput / b.throughput for a, b in zip(first, results, strict=True))
+        columns.append([f"{first[0].model} / {results[0].model}", *(f"{r:.2f}x" for r in ratios)])
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
-def run(options: argparse.Namespace) -> int:
-    from ..testing import _samples as samples
-    from .tools import perf_analyzer, report
+def _sweep(options: argparse.Namespace, scratch: Path) -> list[list[list["Result"]]]:
+    """For each number of callers and each model, a result for each level."""
+    from .tools import perf_analyzer
 
-    samples.draw_lengths(options.lengths, 1)
-    if options.samples and not options.samples.exists():
-        raise ToolError(f"there is no {options.samples}")
-    perf_analyzer.find()
     points: list[list[list[Result]]] = []
-    with tempfile.TemporaryDirectory() as scratch, _serving(options, Path(scratch)) as (url, names):
+    levels = list(options.priorities or [0])
+    connection = {"headers": dict(options.header), "ca_file": options.ca_file}
+    with _serving(options, scratch) as (url, metrics_url, names):
         loads = [
-            _first_load(options, url, name, Path(scratch, f"{i}.json"))
+            prepare_load(options, url, name, scratch / f"{i}.json", levels, **connection)[0]
             for i, name in enumerate(names)
         ]
         options.output.mkdir(parents=True, exist_ok=True)
+        watchers = [_CallWatcher(metrics_url, name) for name in names]
         total = len(options.concurrency) * len(loads)
         for callers in options.concurrency:
             points.append([])
-            for load in loads:
+            for load, watcher in zip(loads, watchers, strict=True):
                 step = sum(map(len, points)) + 1
-                print(
-                    f"[{step}/{total}] {load.model}, {callers} at once", file=sys.stderr, flush=True
-                )
+                print(f"[{step}/{total}] {load.model}, {callers} at once", file=sys.stderr)
                 mixed = _divided(load, callers, options.priorities)
-                points[-1].append(perf_analyzer.measure(mixed, options.seconds))
+                results = perf_analyzer.measure(mixed, options.seconds)
+                calls: dict[str, Any] = watcher.since_last()
+                points[-1].append([dataclasses.replace(each, **calls) for each in results])
+    return points
+
+
+def run(options: argparse.Namespace) -> int:
+    from .tools import perf_analyzer, report
+
+    check_input_flags(options)
+    perf_analyzer.find()
+    with tempfile.TemporaryDirectory() as scratch:
+        points = _sweep(options, Path(scratch))
     results = [result for point in points for results in point for result in results]
     text = report.table(_rows(points))
     print(text)
@@ -249,9 +239,6 @@ def run(options: argparse.Namespace) -> int:
         "results": [{k: v for k, v in vars(each).items() if v is not None} for each in results],
     }
     (options.output / "results.json").write_text(json.dumps(document, indent=2) + "\n")
-    if importlib.util.find_spec("matplotlib"):
-        report.plot_latency(results, options.output / "latency.png")
-    else:
-        print("There is no plot. For one, run: pip install matplotlib", file=sys.stderr)
+    report.plot_latency(results, options.output / "latency.png")
     print(f"The results are in {options.output}/", file=sys.stderr)
     return 0

@@ -7,9 +7,16 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from .._errors import ToolError
-from . import bench, check, new, plugin, serve
+from . import bench, check, new, plugin, serve, tune
 
-_COMMANDS = {"new": new, "check": check, "plugin": plugin, "serve": serve, "bench": bench}
+_COMMANDS = {
+    "new": new,
+    "check": check,
+    "plugin": plugin,
+    "serve": serve,
+    "bench": bench,
+    "tune": tune,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

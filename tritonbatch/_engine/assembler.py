@@ -62,6 +62,11 @@ class Assembler:
     def _count(self, outcome: Outcome) -> Outcome | None:
         """Takes account of rows that went well. Returns the response, if it is due now."""
         request, rows, outputs = outcome.request, outcome.rows, outcome.outputs
+        is_last = rows and self._rows_left.get(request) == rows.count and not outcome.next_rows
+        is_whole = is_last and outputs is not None and request not in self._parts
+        if is_whole and self._builder.sends_as_split:
+            outcome.rows = None  # This is the usual case: one call has answered all of a request.
+            return outcome
         with self._closing:
             if request not in self._rows_left:
                 return None
@@ -70,8 +75,6 @@ class Assembler:
                 left += each.count
             self._rows_left[request] = left
             if rows and outputs is not None:
-                if not left and self._builder.sends_as_split and request not in self._parts:
-                    return Outcome(request, None, outputs)
                 part = Part(
                     rows.place, rows.step, rows.count, rows.group.layout, rows.context, outputs
                 )

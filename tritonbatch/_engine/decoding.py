@@ -211,6 +211,8 @@ def _elements(column: Any) -> Any:
     first = column[0]
     if is_array(first) and first.ndim == 1 and on_host(first).dtype == np.uint8:
         return np.fromiter((on_host(row).tobytes() for row in column), object)[:, None]
+    if isinstance(column, list):  # NumPy would keep a row of rank 0 as an element.
+        column = [row.item() if is_array(row) and not row.ndim else row for row in column]
     return np.asarray(column, dtype=object)
 
 

@@ -49,18 +49,19 @@ class Engine:
         self.log: Log = log or logging.getLogger("tritonbatch")
         self.signature = signature = definition.signature()
         self.stats = Stats()
-        self.planner = Planner(signature.options, signature.config.max_batch_size)
+        options = signature.options
+        self.planner = Planner(options, signature.config.max_batch_size)
         self.device = device = open_device(
-            definition.device, self.log.warning, signature.options.arrays
+            definition.device, self.log.warning, options.arrays, options.torch_threads
         )
-        self.isolator = isolator = Isolator(signature.options, device, self.log, self.stats)
+        self.isolator = isolator = Isolator(options, device, self.log, self.stats)
         hooks = definition.hooks
         self.preparation = Preparation(signature, hooks, isolator, self.stats)
         self.steps = Steps(signature, device) if signature.step_keys else None
         builder = ResponseBuilder(signature, hooks, isolator)
         self.assembler = Assembler(
             builder,
-            signature.options.max_fan_out,
+            options.max_fan_out,
             self.stats,
             self.steps.close if self.steps else None,
         )

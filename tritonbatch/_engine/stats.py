@@ -1,8 +1,10 @@
 """Running totals of what the engine has done. Hosts report them."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 
 from .records import Call
+
+_RECENT = 4096
 
 
 class Stats:
@@ -14,6 +16,9 @@ class Stats:
         self.requests: dict[int, int] = defaultdict(int)  # By level, as is the next one.
         self.wait_seconds: dict[int, float] = defaultdict(float)
         self.refusals: dict[str, int] = defaultdict(int)  # By error code.
+        # The latest single values, for histograms. Whoever reports them takes them out.
+        self.recent_waits: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
+        self.recent_call_rows: deque[float] = deque(maxlen=_RECENT)
 
     def count_call(self, call: Call, began: float) -> None:
         """Counts a call that succeeded, and the wait of the requests whose first row it held."""
@@ -21,8 +26,13 @@ class Stats:
         self.calls += 1
         self.real_elements += call.load.real_elements
         self.padding_elements += call.load.elements - call.load.real_elements
+        count = 0
         for rows in call.rows:
-            self.rows += rows.count
+            count += rows.count
             if not rows.step and not any(rows.place):
-                self.requests[rows.level] += 1
-                self.wait_seconds[rows.level] += began - rows.request.arrived
+                level, wait = rows.level, began - rows.request.arrived
+                self.requests[level] += 1
+                self.wait_seconds[level] += wait
+                self.recent_waits[level].append(wait)
+        self.rows += count
+        self.recent_call_rows.append(count)

@@ -77,6 +77,9 @@ _RULES = {
     ),
     "max_steps": _COUNT,
     "max_state_bytes": _COUNT,
+    "torch_threads": _or_none(
+        _Rule("a whole number from 1 to 1024", lambda v: is_count(v) and v <= 1024, int)
+    ),
 }
 OPTION_NAMES = tuple(name for name in _RULES if name != "until")  # That one belongs to the code.
 # A config may use these keys for settings of the model's own, so only a valid value is an option.
@@ -113,6 +116,7 @@ class Options:
         until: A row takes further steps until `predict` returns true for it under this key.
         max_steps: The most steps that a row takes.
         max_state_bytes: While state takes this much memory, no new row or sequence starts.
+        torch_threads: The threads that torch uses in each instance. The default is torch's own.
     """
 
     plan: Literal["auto", "single"] = "auto"
@@ -136,6 +140,7 @@ class Options:
     until: str | None = None
     max_steps: int = 1024
     max_state_bytes: int = 1 << 30
+    torch_threads: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("group_by", "allowed_rows", "allowed_lengths"):

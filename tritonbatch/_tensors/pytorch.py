@@ -18,6 +18,7 @@ from .._spec.fields import InputField
 from .._spec.options import round_up
 
 from_numpy, inference_mode, threads = torch.from_numpy, torch.inference_mode, torch.get_num_threads
+set_threads = torch.set_num_threads
 TORCH_DTYPES = {
     dtype: getattr(torch, dtype.storage.name) for dtype in DTYPES.values() if dtype is not BYTES
 }

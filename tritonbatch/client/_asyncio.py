@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping, Sequence
 from typing import Any
 
 import grpc
+import tenacity
 from tritonclient.utils import InferenceServerException
 
 from .._spec.config import ModelConfig, SequencePlace
@@ -71,7 +72,16 @@ class AsyncClient(Settings):
             )
             return
         message = self._stream_message(config, inputs, priority, timeout, parameters, outputs)
+        responses = 0
+        attempts = tenacity.AsyncRetrying(**self._retrying(lambda: not responses))
+        async for attempt in attempts:
+            with attempt:
+                async with contextlib.aclosing(self._stream(message)) as stream:
+                    async for response in stream:
+                        responses += 1
+                        yield response
 
+    async def _stream(self, message: Message) -> AsyncGenerator[dict[str, Any], None]:
         async def only_request() -> AsyncIterator[dict[str, Any]]:
             names = {"model_name": self._model, "model_version": self._version}
             yield names | message.arguments(self._protocol) | {"enable_empty_final_response": True}
@@ -110,13 +120,9 @@ class AsyncClient(Settings):
 
         async def send(message: Message) -> Arrays:
             async with slots:
-                sending = self._client.infer(
-                    self._model,
-                    model_version=self._version,
-                    headers=dict(self._headers),
-                    **message.arguments(self._protocol),
-                )
-                return message.read(await self._answer(sending, message.timeout))
+                if message.place or not self._retries:
+                    return await self._send_once(message)
+                return await tenacity.AsyncRetrying(**self._retrying())(self._send_once, message)
 
         tasks = [asyncio.ensure_future(send(message)) for message in messages]
         try:
@@ -124,6 +130,15 @@ class AsyncClient(Settings):
         finally:
             for task in tasks:
                 task.cancel()
+
+    async def _send_once(self, message: Message) -> Arrays:
+        sending = self._client.infer(
+            self._model,
+            model_version=self._version,
+            headers=self._headers | message.headers(),
+            **message.arguments(self._protocol),
+        )
+        return message.read(await self._answer(sending, message.timeout))
 
     async def close(self) -> None:
         client, self._client, self._config = self._client, None, None
@@ -137,6 +152,9 @@ class AsyncClient(Settings):
         await self.close()
 
     async def _fetch_config(self) -> ModelConfig:
+        return await tenacity.AsyncRetrying(**self._retrying())(self._ask_for_config)
+
+    async def _ask_for_config(self) -> ModelConfig:
         address = self._address
         # Imported here, since aiohttp is slow to load and blocking callers never need it.
         import tritonclient.grpc.aio
@@ -145,8 +163,10 @@ class AsyncClient(Settings):
         self._protocol: Any = tritonclient.grpc.aio if address.grpc else tritonclient.http.aio
         if self._client is None:
             extra: dict[str, Any] = {"conn_timeout": None, "conn_limit": 0}
+            if self._tls:
+                extra["ssl_context"] = self._tls
             if address.grpc:
-                extra = {"channel_args": CHANNEL_OPTIONS}
+                extra = {"channel_args": CHANNEL_OPTIONS, "root_certificates": self._ca_file}
             self._client = self._protocol.InferenceServerClient(
                 address.place, ssl=address.secure, **extra
             )

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import queue
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
 from urllib.parse import quote
 
+import tenacity
 import tritonclient.grpc
 import tritonclient.http
 import urllib3
@@ -40,7 +41,7 @@ class Client(Settings):
             self._grpc = self._connect()
         else:
             # tritonclient builds and reads the messages. Its own transport is bound to one thread.
-            self._http = urllib3.PoolManager(maxsize=64, retries=False)
+            self._http = urllib3.PoolManager(maxsize=64, retries=False, ssl_context=self._tls)
         try:
             self._config = ModelConfig.read(self._fetch_config())
             self._level(self._priority, self._config)
@@ -108,6 +109,15 @@ class Client(Settings):
             )
             return
         message = self._stream_message(self._config, inputs, priority, timeout, parameters, outputs)
+        responses = 0
+        attempts = tenacity.Retrying(**self._retrying(lambda: not responses))
+        for attempt in attempts:
+            with attempt, contextlib.closing(self._stream(message)) as stream:
+                for response in stream:
+                    responses += 1
+                    yield response
+
+    def _stream(self, message: Message) -> Generator[dict[str, Any], None, None]:
         arrived: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         client = self._connect()  # A client of tritonclient's has room for one stream only.
         try:
@@ -150,7 +160,10 @@ class Client(Settings):
 
     def _connect(self) -> Any:
         return tritonclient.grpc.InferenceServerClient(
-            self._address.place, ssl=self._address.secure, channel_args=CHANNEL_OPTIONS
+            self._address.place,
+            ssl=self._address.secure,
+            root_certificates=self._ca_file,
+            channel_args=CHANNEL_OPTIONS,
         )
 
     def _infer(self, config: ModelConfig, call: tuple[Any, ...]) -> Any:
@@ -173,6 +186,9 @@ class Client(Settings):
         self.close()
 
     def _fetch_config(self) -> Any:
+        return tenacity.Retrying(**self._retrying())(self._ask_for_config)
+
+    def _ask_for_config(self) -> Any:
         if self._grpc is None:
             return json.loads(self._request("GET", "config", None, {}, CONFIG_SECONDS).data)
         with _grpc_errors():
@@ -185,12 +201,17 @@ class Client(Settings):
             )["config"]
 
     def _send(self, message: Message) -> Arrays:
+        if message.place or not self._retries:
+            return self._send_once(message)
+        return tenacity.Retrying(**self._retrying())(self._send_once, message)
+
+    def _send_once(self, message: Message) -> Arrays:
         if self._grpc is not None:
             with _grpc_errors():
                 result = self._grpc.infer(
                     self._model,
                     model_version=self._version,
-                    headers=self._headers,
+                    headers=self._headers | message.headers(),
                     client_timeout=message.timeout,
                     **message.arguments(tritonclient.grpc),
                 )
@@ -198,7 +219,7 @@ class Client(Settings):
         codec = tritonclient.http.InferenceServerClient
         body, size = codec.generate_request_body(**message.arguments(tritonclient.http))
         header = "Inference-Header-Content-Length"
-        extra = {} if size is None else {header: str(size)}
+        extra = message.headers() | ({} if size is None else {header: str(size)})
         reply = self._request("POST", "infer", body, extra, message.timeout)
         result = codec.parse_response_body(reply.data, header_length=reply.headers.get(header))
         return message.read(result)

@@ -1,7 +1,8 @@
 """What differs between gRPC and HTTP, apart from the sending itself."""
 
+import ssl
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import numpy as np
 
@@ -13,7 +14,9 @@ _HTTP_CODES = {
     "404": "NOT_FOUND",
     "499": "CANCELLED",
     "501": "UNSUPPORTED",
+    "502": "UNAVAILABLE",  # A proxy says this when it has lost the server.
     "503": "UNAVAILABLE",
+    "504": "DEADLINE_EXCEEDED",
 }
 _GRPC_CODES = {"INVALID_ARGUMENT": "INVALID_ARG", "UNIMPLEMENTED": "UNSUPPORTED"}
 
@@ -28,6 +31,9 @@ CHANNEL_OPTIONS = [
 
 # This has Triton end a stream with the code of its error, which it would otherwise drop.
 STREAM_HEADERS = {"triton_grpc_error": "true"}
+
+# A proxy cannot read the id in a request's body. It keeps a sequence on one replica by this header.
+SEQUENCE_HEADER = "sequence-id"
 
 WRONG_PORT = " (is the port that of the other protocol? HTTP is usually on 8000, and gRPC on 8001)"
 
@@ -78,6 +84,15 @@ class Address(NamedTuple):
         place = parts.netloc + parts.path.rstrip("/")
         return cls(parts.scheme.startswith("grpc"), parts.scheme.endswith("s"), place)
 
+    def tls_context(self, ca_file: str | None) -> ssl.SSLContext | None:
+        if ca_file and not self.secure:
+            raise ValueError("a CA file is given, so the URL must start with grpcs:// or https://")
+        try:
+            return ssl.create_default_context(cafile=ca_file) if self.secure else None
+        except OSError as error:
+            problem = f"the CA file {ca_file} cannot be read ({error.strerror})"
+            raise ValueError(f"{problem}, expected certificates in PEM form") from None
+
     @property
     def most_bytes(self) -> int:
         """Of the tensors in one request. From 25.06, Triton refuses more than 64 MiB over HTTP."""
@@ -112,6 +127,9 @@ class Message(NamedTuple):
             "timeout": self.timeout and max(1, round(self.timeout * 1e6)),
             "parameters": self.parameters or None,
         }
+
+    def headers(self) -> dict[str, str]:
+        return {SEQUENCE_HEADER: quote(str(self.place.id))} if self.place else {}
 
     def read(self, result: Any) -> Arrays:
         found = {name: result.as_numpy(name) for name in self.outputs}

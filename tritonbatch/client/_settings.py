@@ -1,12 +1,15 @@
 """What the blocking and the asyncio client share: settings, their checks, and preparing a call."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import tenacity
 
 from .._spec.config import ERROR_OUTPUT, LEVEL_PARAMETER, ModelConfig, SequencePlace
 from .._spec.dtypes import INT64, is_count
 from ._arrays import Arrays, to_requests, to_result
-from ._protocols import Address, Message
+from ._protocols import Address, InferenceError, Message
 
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "headers")
 Priority = int | str | None
@@ -28,6 +31,8 @@ class Settings:
         version: str | int = "",
         headers: Mapping[str, str] | None = None,
         concurrency: int = 8,
+        ca_file: str | os.PathLike[str] | None = None,
+        retries: int = 0,
     ) -> None:
         """
         Args:
@@ -40,7 +45,13 @@ class Settings:
             version: The model's version. The default is the server's choice.
             headers: Sent with every request.
             concurrency: The most requests that one call has in flight.
+            ca_file: The certificates to trust, as a PEM file, in place of the system's.
+            retries: How often a request is sent again while the server is UNAVAILABLE. The model
+                may then compute it twice. Calls in a sequence are never repeated, and a stream
+                only before its first response.
         """
+        if not is_count(retries, 0):
+            raise ValueError(f"retries is {retries!r}, expected a whole number from 0 up")
         if not is_count(concurrency):
             raise ValueError(f"concurrency is {concurrency!r}, expected a whole number from 1 up")
         self._address = Address.parse(url)
@@ -53,10 +64,26 @@ class Settings:
         # gRPC allows lower case only, and to HTTP the case means nothing.
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._concurrency = concurrency
+        self._retries = retries
+        self._ca_file = os.fspath(ca_file) if ca_file else None
+        self._tls = self._address.tls_context(self._ca_file)
         self._setup()
 
     def _setup(self) -> None:
         """Opens the connection."""
+
+    def _retrying(self, is_safe: Callable[[], bool] = lambda: True) -> dict[str, Any]:
+        """The arguments for tenacity. The waits are random, so callers do not return together."""
+
+        def may_repeat(error: BaseException) -> bool:
+            return isinstance(error, InferenceError) and error.code == "UNAVAILABLE" and is_safe()
+
+        return {
+            "retry": tenacity.retry_if_exception(may_repeat),
+            "stop": tenacity.stop_after_attempt(self._retries + 1),
+            "wait": tenacity.wait_exponential(0.05, max=2) + tenacity.wait_random(0, 0.05),
+            "reraise": True,
+        }
 
     def _level(self, priority: Priority, config: ModelConfig) -> int:
         """The number to send. As in Triton, 0 stands for the model's default level."""

@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -141,15 +141,12 @@ class _Image(ParallelDecoder):
     def _resized(self, pixels: Pixels, mode: str, size: tuple[int, int]) -> Pixels:
         if pixels.shape[:2] == size:
             return pixels
-        resized: Pixels
         if self._may_use_torch:
-            resized = torch_module().resize(pixels, size, self._resample)
-            return resized
+            return cast(Pixels, torch_module().resize(pixels, size, self._resample))
         mode = "RGBX" if mode == "RGB" and pixels.shape[2] == 4 else mode
         whole = self._pillow.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
         resample = self._pillow.Resampling[self._resample.upper()]
-        resized = np.atleast_3d(np.asarray(whole.resize(size[::-1], resample)))
-        return resized
+        return cast(Pixels, np.atleast_3d(np.asarray(whole.resize(size[::-1], resample))))
 
     def _pixels(self, opened: Any, data: bytes, size: tuple[int, int] | None) -> tuple[Pixels, str]:
         """The pixels as RGB, L or CMYK, at no less than `size`."""

@@ -121,6 +121,7 @@ class Load:
     headers: Mapping[str, str] = field(default_factory=dict)
     requests: int = 0  # send this many, the same for every model, instead of running for a time
     streams: bool = False  # Whether the model is decoupled.
+    ca_file: str | None = None
 
     def arguments(self, seconds: float, report: Path) -> list[str]:
         address = Address.parse(self.url)
@@ -142,8 +143,11 @@ class Load:
             words.append("--streaming")
         if address.grpc and address.secure:
             words.append("--ssl-grpc-use-ssl")
-        if https and (authorities := ssl.get_default_verify_paths().cafile):
-            words += ["--ssl-https-ca-certificates-file", authorities]  # Those that Python trusts.
+        # Without a file of the user's, it trusts the certificates that Python trusts.
+        authorities = self.ca_file or ssl.get_default_verify_paths().cafile
+        if address.secure and authorities:
+            flag = "https-ca-certificates" if https else "grpc-root-certifications"
+            words += [f"--ssl-{flag}-file", authorities]
         if self.priority:
             if not address.grpc:
                 raise ToolError("perf_analyzer sends priorities over gRPC only. Use a grpc:// URL")
@@ -165,6 +169,8 @@ class Result:
     p99_ms: float
     first_response_ms: float | None = None  # The median. Only a decoupled model has these two.
     responses_per_second: float | None = None
+    rows_per_call: float | None = None  # Only a model with the library's metrics has these two.
+    padding_share: float | None = None
 
 
 def measure(loads: Sequence[Load], seconds: float) -> list[Result]:

@@ -1,8 +1,10 @@
 """Reports the engine's totals on Triton's Prometheus endpoint."""
 
 import math
+import random
 import secrets
 import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,10 +27,18 @@ _DESCRIPTIONS = {
     "call_limit_elements": "The most elements in a call since memory ran out, or 0 for no limit",
     "live_rows": "Rows between two of their steps, and open sequences",
     "state_bytes": "Memory that their state takes",
+    "request_wait_seconds": "Time from a request's arrival to its first call, by priority level",
+    "call_rows": "Rows in a call, without filler",
 }
+_WAIT_BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0]
+_BUCKETS = {"request_wait_seconds": _WAIT_BUCKETS, "call_rows": [2.0**n for n in range(10)]}
+# Each value in a histogram is a round trip too. So a series takes this many in an interval, and
+# what it has not used adds up to a reserve. Beyond that it takes a random sample of the values.
+_VALUES_PER_INTERVAL, _RESERVE = 20, 200
+_Labels = tuple[tuple[str, str], ...]
 
 
-def _readings(engine: Engine) -> Iterator[tuple[str, tuple[tuple[str, str], ...], float]]:
+def _readings(engine: Engine) -> Iterator[tuple[str, _Labels, float]]:
     """Each series' name, labels and value. Names that end in `_total` are counters."""
     stats = engine.stats
     for name in ("batches", "calls", "rows", "retries", "out_of_memory"):
@@ -61,6 +71,8 @@ class Metrics:
         self._families: dict[str, Any] = {}
         self._series: dict[Any, Any] = {}
         self._reported: dict[Any, float] = {}
+        self._reserves: dict[Any, int] = {}
+        self._random = random.Random()  # The model may have seeded the shared one.
         self._stop = threading.Event()
         self._thread = threading.Thread(
             target=self._report, name="tritonbatch-metrics", daemon=True
@@ -85,22 +97,41 @@ class Metrics:
         if not self._engine.stats.batches:
             return  # The server may still be loading the model.
         for name, labels, value in _readings(self._engine):
-            key = (name, labels)
-            if key not in self._series:
-                self._series[key] = self._family(name).Metric(labels=self._labels | dict(labels))
-            change = float(value - self._reported.get(key, 0))
+            series = self._metric(name, labels)
+            change = float(value - self._reported.get((name, labels), 0))
             if name.endswith("_total") and change > 0:
-                self._series[key].increment(change)
+                series.increment(change)
             elif change and not name.endswith("_total"):
-                self._series[key].set(float(value))
-            self._reported[key] = value
+                series.set(float(value))
+            self._reported[name, labels] = value
+        if hasattr(backend().MetricFamily, "HISTOGRAM"):  # Triton has had them since 24.08.
+            stats = self._engine.stats
+            self._observe("call_rows", (), stats.recent_call_rows)
+            for level, waits in stats.recent_waits.copy().items():
+                self._observe("request_wait_seconds", (("level", str(level)),), waits)
+
+    def _observe(self, name: str, labels: _Labels, recent: deque[float]) -> None:
+        values = [recent.popleft() for _ in range(len(recent))]
+        reserve = min(self._reserves.get((name, labels), _RESERVE) + _VALUES_PER_INTERVAL, _RESERVE)
+        sample = self._random.sample(values, min(len(values), reserve))
+        self._reserves[name, labels] = reserve - len(sample)
+        for value in sample:
+            self._metric(name, labels).observe(float(value))
+
+    def _metric(self, name: str, labels: _Labels) -> Any:
+        if (name, labels) not in self._series:
+            buckets = {"buckets": _BUCKETS[name]} if name in _BUCKETS else {}
+            series = self._family(name).Metric(labels=self._labels | dict(labels), **buckets)
+            self._series[name, labels] = series
+        return self._series[name, labels]
 
     def _family(self, name: str) -> Any:
         if name not in self._families:
             family = backend().MetricFamily
+            kind = family.COUNTER if name.endswith("_total") else family.GAUGE
             self._families[name] = family(
                 name=f"tritonbatch_{name}",
                 description=_DESCRIPTIONS[name],
-                kind=family.COUNTER if name.endswith("_total") else family.GAUGE,
+                kind=family.HISTOGRAM if name in _BUCKETS else kind,
             )
         return self._families[name]

@@ -21,6 +21,7 @@ from ..._tensors.arrays import torch_module
 from ..._tensors.device import Device
 
 _ARRIVAL_KEY = f'"{ARRIVAL_PARAMETER}":'
+_BF16_KIND = BF16.storage.kind
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -91,7 +92,7 @@ class Tensors:
         if not isinstance(array, np.ndarray):
             # A bare capsule spares a GPU synchronisation for each tensor.
             return self._tensor.from_dlpack(name, torch_module().to_capsule(array))
-        if self.numpy_is_sound and array.dtype.kind != BF16.storage.kind:
+        if self.numpy_is_sound and array.dtype.kind != _BF16_KIND:
             return self._tensor(name, array)
         dense = np.require(array, requirements=["C", "A"])
         return self._tensor.from_dlpack(name, _kernel.to_dlpack(dense))

@@ -1,0 +1,25 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+
+def validate(text):
+    command = [ROOT / "build/schemas/bin/python", Path(__file__).with_name("validate.py")]
+    return subprocess.run(command, input=text, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "named"),
+    [
+        ("kserve.yaml", "mountPath:", "mountAt:", "mountAt"),
+        ("kserve.yaml", "minReplicas: 2", "minReplicas: two", "minReplicas"),
+        ("autoscaling.yaml", "averageValue:", "meanValue:", "meanValue"),
+    ],
+)
+def test_a_template_fits_its_schema_and_a_mistake_does_not(name, right, wrong, named):
+    text = (ROOT / "configs/deploy" / name).read_text()
+    as_it_is, changed = validate(text), validate(text.replace(right, wrong))
+    assert as_it_is.returncode == 0, as_it_is.stderr
+    assert (changed.returncode, named in changed.stderr) == (1, True), changed.stderr

@@ -1,0 +1,106 @@
+"""`tritonbatch tune`: its edits, its search on a known curve, and the command on a real server."""
+
+import itertools
+import math
+
+import pytest
+from harness import ROOT, model_files, write_model
+
+from tritonbatch._cli.tools.search import Point, Search
+from tritonbatch._cli.tools.setting import Setting, choices, rewritten
+from tritonbatch.testing._pbtxt import read_config
+
+NEW = Setting(24, 700, 3, 2, 16, 4096)
+LAID_OUT = """\
+# max_batch_size: 1 was too small
+max_batch_size : 8  # count: 5
+input [ { name: "x#" data_type: TYPE_FP32 dims: [ -1 ] } ]
+dynamic_batching {
+  default_queue_policy { max_queue_size: 9 }
+  max_queue_delay_microseconds: 5
+}
+instance_group [
+  {
+    kind: KIND_CPU
+  }
+]
+parameters: { key: "max_rows" value: { string_value: "4" } }
+"""
+
+
+def test_only_the_setting_changes_in_a_config():
+    configs = [*ROOT.glob("configs/*/config.pbtxt"), *ROOT.glob("model_repository/*/config.pbtxt")]
+    texts = [text for each in configs if "dynamic_batching" in (text := each.read_text())]
+    assert len(texts) > 10
+    for text in (*texts, LAID_OUT, LAID_OUT.replace("\n", "\r\n"), "max_batch_size: 4"):
+        changed = rewritten(text, NEW)
+        assert Setting.of(changed) == NEW
+        assert rewritten(text, Setting.of(text)) == text
+        assert [each.partition("#")[2] for each in changed.splitlines() if "#" in each] == [
+            each.partition("#")[2] for each in text.splitlines() if "#" in each
+        ]
+    assert "max_queue_size: 9" in rewritten(LAID_OUT, NEW)
+
+
+def curve(setting, callers):
+    """A server whose calls cost 8 ms and 1 ms for each row, and which gains from two instances."""
+    rows = min(callers / setting.instances, setting.max_batch_size, setting.max_rows or math.inf)
+    seconds = 0.008 + 0.001 * max(rows, 1) + setting.delay_microseconds / 1e6
+    throughput = rows * setting.instances**0.5 / seconds
+    latency_ms = 1000 * callers / throughput
+    return Point(setting, callers, throughput, 0.9 * latency_ms, latency_ms)
+
+
+@pytest.mark.parametrize("p95_ms", [20, 60, 400])
+def test_the_search_comes_near_a_grid_s_best_in_a_fraction_of_its_settings(p95_ms):
+    today, options = Setting(4, 0, 1, 0, 0, 0), choices({"max_batch_size": 4}, p95_ms, 2, 64, True)
+    search = Search(curve, p95_ms)
+    found = search.climb(search.best_of(today, 8, probes=4), options)
+    grid = [
+        today._replace(**{key: each[key] for each in changes for key in each})
+        for changes in itertools.product(*options[:3], [{}, *options[3]])
+    ]
+    points = (curve(setting, callers) for setting in grid for callers in range(1, 600))
+    best = max(point.throughput for point in points if point.p95_ms <= p95_ms)
+    assert found.p95_ms <= p95_ms
+    assert 0.9 * best <= found.throughput <= best
+    assert len({point.setting for point in search.points}) <= len(grid) / 4
+
+
+def test_the_search_skips_settings_that_fail_and_ends_when_time_is_up():
+    today, options = Setting(4, 0, 1, 0, 0, 0), choices({"max_batch_size": 4}, 60, 2, 64, True)
+    search = Search(lambda s, callers: None if s.instances > 1 else curve(s, callers), 60)
+    assert search.climb(search.best_of(today, 8, probes=4), options).setting[:3:2] == (128, 1)
+    search = Search(curve, 60, lambda: len(search.points) < 5)
+    search.climb(search.best_of(today, 8, probes=4), options)
+    assert len(search.points) <= 6
+
+
+def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):
+    body = """
+    options = tb.Options(arrays="numpy")
+    def predict(self, batch):
+        time.sleep(0.03)
+        return {"y": batch["x"]}
+    """
+    files = model_files("x FP32 [1]", "y FP32 [1]", body, max_batch_size=2, batching="")
+    model = write_model(tmp_path / "m", *files)
+    status, text = command("tune", "m", "--p95-ms=1", "--time-limit=10", "--write")
+    assert (status, "No setting that was tried meets a p95 of 1 ms" in text) == (1, True), text
+    assert (model / "config.pbtxt").read_text() == files[0]
+
+    status, text = command("tune", "m", "--p95-ms=400", "--time-limit=30", "--write")
+    assert (status, "The config has been changed." in text) == (0, True), text
+    changed = read_config(model).text
+    assert Setting.of(changed) != Setting.of(files[0])
+    for line in set(changed.splitlines()) - set(files[0].splitlines()):
+        assert f"+ {line}" in text
+    assert (tmp_path / "tune/latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_mistakes_are_named(command):
+    command("new", "models/chain", "--template", "ensemble")
+    assert "Tune each of its steps" in command("tune", "models/chain", "--p95-ms=5")[1]
+    assert "absent" in command("tune", "absent", "--p95-ms=5")[1]
+    assert command("tune", "models/chain", "--p95-ms=0")[0] == 2
+    assert command("tune", "models/chain")[0] == 2

@@ -1,0 +1,81 @@
+"""Measures one model on a real server, under one setting after another."""
+
+import argparse
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from ..._errors import ToolError
+from . import perf_analyzer
+from .search import Point
+from .server import Server, logged_error
+from .setting import Setting, rewritten
+from .workload import link_models, prepare_load
+
+
+class Rig:
+    """
+    Attributes:
+        requests: The samples that the model gets.
+        problems: Why a setting could not be measured, for each such setting.
+    """
+
+    def __init__(
+        self, server: Server, folder: Path, text: str, options: argparse.Namespace
+    ) -> None:
+        self._folder, self._text = folder, text
+        self._address = server.url("grpc").removeprefix("grpc://")
+        self._loaded: Setting | None = Setting.of(text)
+        self._is_warm = False
+        self.problems: dict[Setting, str] = {}
+        file = server.repository.parent / "input.json"
+        self._load, self.requests = prepare_load(options, server.url("grpc"), folder.name, file)
+
+    def measure(self, setting: Setting, callers: int, seconds: float) -> Point | None:
+        load = dataclasses.replace(self._load, concurrency=callers)
+        try:
+            if setting != self._loaded:
+                self._reload(setting)
+            if not self._is_warm:
+                perf_analyzer.measure([load], seconds / 3)
+                self._is_warm = True
+            (result,) = perf_analyzer.measure([load], seconds)
+        except (InferenceServerException, ToolError) as error:
+            self.problems[setting] = " ".join(str(error).partition("\n\nAt:")[0].split())
+            return None
+        return Point(setting, callers, result.throughput, result.p50_ms, result.p95_ms)
+
+    def _reload(self, setting: Setting) -> None:
+        self._loaded, self._is_warm = None, False
+        (self._folder / "config.pbtxt").write_text(rewritten(self._text, setting), "utf-8")
+        with tritonclient.grpc.InferenceServerClient(self._address) as control:
+            # Unloading first keeps two sets of instances from being in memory at once.
+            control.unload_model(self._folder.name)
+            control.load_model(self._folder.name)
+        self._loaded = setting
+
+
+@contextlib.contextmanager
+def serving_copy(model: Path, text: str, options: argparse.Namespace) -> Iterator[Rig]:
+    """Serves the model from a folder of links, so that only a copy of its config is changed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "repository", model.name)
+        link_models([model], folder.parent)
+        folder.unlink()
+        folder.mkdir()
+        (folder / "config.pbtxt").write_text(text, "utf-8")
+        for each in model.iterdir():
+            if each.name != "config.pbtxt":
+                (folder / each.name).symlink_to(each)
+        flags = ["--model-control-mode=explicit", "--load-model=*", "--exit-timeout-secs=2"]
+        flags.append("--disable-auto-complete-config")  # It would import the model twice.
+        with Server(folder.parent, flags=flags, supply_strategy=True) as server:
+            try:
+                yield Rig(server, folder, text, options)
+            except ToolError as error:
+                raise ToolError(logged_error(str(error), server.log)[0]) from None

@@ -1,0 +1,94 @@
+"""Looks for the setting with the most throughput within a latency, in few measurements."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .setting import Setting
+
+MOST_CALLERS = 1024
+LEAST_GAIN = 1.04  # A smaller gain may be noise, and is not worth a change.
+_AIM = 0.93  # The next number of callers aims at this share of the latency.
+
+
+class Point(NamedTuple):
+    setting: Setting
+    callers: int
+    throughput: float
+    p50_ms: float
+    p95_ms: float
+
+
+class Search:
+    """
+    Args:
+        measure: Gives the point for a setting and a number of callers, or None if it fails.
+        has_time: Whether another setting may still be tried.
+
+    Attributes:
+        points: Every measurement so far.
+    """
+
+    def __init__(
+        self,
+        measure: Callable[[Setting, int], Point | None],
+        p95_ms: float,
+        has_time: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.points: list[Point] = []
+        self._measure = measure
+        self._p95_ms = p95_ms
+        self._has_time = has_time
+        self._tried: dict[Setting, Point | None] = {}
+
+    def meets(self, point: Point | None) -> bool:
+        return point is not None and point.p95_ms <= self._p95_ms
+
+    def rank(self, point: Point | None) -> float:
+        """Higher is better. Beyond the latency, what counts is how near a point comes to it."""
+        if point is None:
+            return -math.inf
+        return math.log(1 + point.throughput) if self.meets(point) else -math.log1p(point.p95_ms)
+
+    def best_of(self, setting: Setting, callers: int, probes: int) -> Point | None:
+        """The setting's best point, from at most so many measurements. It starts at `callers`."""
+        found: list[Point] = []
+        while len(found) < probes and (point := self._measure(setting, callers)):
+            found.append(point)
+            callers = self._next_callers(found)
+            is_known = any(abs(callers - each.callers) <= 0.08 * callers for each in found)
+            if is_known and (callers == 1 or any(map(self.meets, found))):
+                break
+            if not self._has_time():
+                break
+        self.points += found
+        self._tried[setting] = max(found, key=self.rank, default=None)
+        return self._tried[setting]
+
+    def _next_callers(self, found: list[Point]) -> int:
+        """Latency grows in step with the callers once calls are full, and more slowly before."""
+        last = found[-1]
+        room = _AIM * self._p95_ms / max(last.p95_ms, 1e-3)
+        has_full_calls = last.callers >= last.setting.instances * last.setting.max_batch_size
+        factor = room if has_full_calls or room < 1 else room**1.5
+        callers = round(last.callers * min(factor, 8))
+        too_many = [each.callers for each in found if not self.meets(each)]
+        return max(min(callers, min(too_many, default=MOST_CALLERS + 1) - 1), 1)
+
+    def climb(self, start: Point, choices: Sequence[Sequence[dict[str, Any]]]) -> Point:
+        """Varies one thing at a time, and keeps each change that gains, until none does."""
+        best, before = start, None
+        while best is not before:
+            before = best
+            for changes in choices:
+                candidates = [best.setting._replace(**each) for each in changes]
+                for setting in candidates:
+                    if setting not in self._tried and self._has_time():
+                        point = self.best_of(setting, best.callers, probes=2)
+                        if point and self.rank(point) > self.rank(best) + math.log(LEAST_GAIN):
+                            best = point
+        return best
+
+    def leaders(self, count: int) -> list[Point]:
+        """The best points of the best settings."""
+        return sorted(filter(None, self._tried.values()), key=self.rank, reverse=True)[:count]

@@ -1,0 +1,176 @@
+"""Find the settings with the most throughput within a latency.
+
+It tries batch sizes, queue delays, instances, threads and budgets on a real server, measures the
+best again, and prints the lines to change in the config. Run it on the machine that will serve.
+
+  tritonbatch tune models/embed --p95-ms 200 --samples texts.jsonl
+"""
+
+import argparse
+import difflib
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._errors import ToolError
+from .._strategy import imports_tritonbatch
+from .tools import report, strategy
+from .tools.workload import add_input_flags, check_input_flags
+
+if TYPE_CHECKING:
+    from ..testing._pbtxt import ConfigFile
+    from .tools.rig import Rig
+    from .tools.search import Point, Search
+
+_SEARCH_SHARE = 0.75  # The rest of the time limit is for measuring the best again.
+
+
+def _above(least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least < float(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"got {text}, expected a number above {least:g}")
+        return float(text)
+
+    return number
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("directory", type=Path, metavar="MODEL_DIR")
+    add("--p95-ms", type=_above(0), required=True, metavar="N", help="the latency to stay within")
+    add_input_flags(parser)
+    add("--time-limit", type=_above(9), default=300, metavar="S", help="default: %(default)s s")
+    add("--write", action="store_true", help="change the model's config.pbtxt")
+    add("--output", type=Path, default="tune", metavar="DIR", help="for the plot (default: tune)")
+
+
+def probe_seconds(p95_ms: float, time_limit: float) -> float:
+    """One measurement spans several latencies, as far as the time limit allows."""
+    return min(max(1.2, 6 * p95_ms / 1000), time_limit / 40)
+
+
+def choices_for(config: "ConfigFile", rig: "Rig", p95_ms: float) -> list[list[dict[str, int]]]:
+    from .tools.setting import choices
+
+    kinds = {group.get("kind") for group in config.config.get("instance_group", ())}
+    on_gpu = "KIND_GPU" in kinds or ("KIND_CPU" not in kinds and Path("/dev/nvidiactl").exists())
+    arrays = [array for request in rig.requests for array in request.values()]
+    # What a file or a text decodes to cannot be told from the samples.
+    is_raw = any(array.dtype in (object, "uint8") for array in arrays)
+    return choices(
+        config.config,
+        p95_ms,
+        0 if on_gpu else len(os.sched_getaffinity(0)),
+        0 if is_raw else max(math.prod(array.shape[1:]) for array in arrays),
+        any(map(imports_tritonbatch, strategy.version_folders(config.path.parent))),
+    )
+
+
+def tune(
+    config: "ConfigFile", rig: "Rig", p95_ms: float, started: float, time_limit: float
+) -> tuple["Search", "Point", "Point"]:
+    """Returns the search, and the second measurements of today's setting and of the best."""
+    from tqdm import tqdm
+
+    from .tools.search import LEAST_GAIN, Search
+    from .tools.setting import Setting
+
+    def measure(setting: Setting, callers: int) -> "Point | None":
+        bar.set_description_str(f"{callers} callers, {setting}")
+        point = rig.measure(setting, callers, seconds)
+        bar.update(min(time.monotonic() - started, time_limit) - bar.n)
+        return point
+
+    def has_time() -> bool:
+        return time.monotonic() - started < share * time_limit
+
+    seconds, share = probe_seconds(p95_ms, time_limit), _SEARCH_SHARE
+    search, today = Search(measure, p95_ms, has_time), Setting.of(config.text)
+    with tqdm(total=time_limit, bar_format="{elapsed} |{bar:20}| {desc}", leave=False) as bar:
+        first = search.best_of(today, 8, probes=4)
+        if first is None:
+            raise ToolError(rig.problems[today])
+        search.climb(first, choices_for(config, rig, p95_ms))
+        # The best of many measurements has been lucky, so only new and longer ones count.
+        seconds, share = 3 * seconds, 0.95
+        leaders = [each for each in search.leaders(2) if each.setting != today]
+        before = best = search.best_of(today, first.callers, probes=2) or first
+        for leader in leaders:
+            if leader is leaders[0] or has_time():
+                point = search.best_of(leader.setting, leader.callers, probes=2)
+                if point and search.rank(point) > max(
+                    search.rank(best), search.rank(before) + math.log(LEAST_GAIN)
+                ):
+                    best = point
+    return search, before, best
+
+
+def _plot(search: "Search", before: "Point", best: "Point", p95_ms: float, path: Path) -> None:
+    with report.latency_axes(path, "p95 latency against throughput, for each trial") as axes:
+        for points, style, label in (
+            (search.points, {"marker": ".", "color": "grey"}, "tried"),
+            ([before], {"marker": "s", "color": "tab:blue", "s": 60}, "today"),
+            ([best] * search.meets(best), {"marker": "*", "color": "tab:green", "s": 200}, "best"),
+        ):
+            rates, latencies = [p.throughput for p in points], [p.p95_ms for p in points]
+            if points:
+                axes.scatter(rates, latencies, label=label, **style)
+        axes.axhline(p95_ms, color="tab:red", linestyle="--", label=f"{p95_ms:g} ms")
+
+
+def _advise(config: "ConfigFile", before: "Point", best: "Point", gain: str, write: bool) -> None:
+    from .tools.setting import rewritten
+
+    text, old, new = rewritten(config.text, best.setting), before.setting, best.setting
+    print(f"\n{gain}, change these lines of {config.path}:\n")
+    for line in difflib.ndiff(config.text.splitlines(), text.splitlines()):
+        if line[0] in "+-":
+            print(f"  {line}")
+    if new.max_batch_size < old.max_batch_size:
+        print(f"\nTriton will then refuse a request of more than {new.max_batch_size} rows.")
+    if new.max_elements != old.max_elements:
+        print(f"\nA single row of more than {new.max_elements} elements will then be refused.")
+    if write:
+        config.path.write_text(text, "utf-8")
+    print("\nThe config has been changed." if write else "\nNothing was changed. --write does it.")
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..testing._pbtxt import read_config
+    from .tools import perf_analyzer
+    from .tools.rig import serving_copy
+
+    check_input_flags(options)
+    config, p95_ms = read_config(options.directory), options.p95_ms
+    if "ensemble_scheduling" in config.config:
+        raise ToolError("an ensemble has no settings of its own. Tune each of its steps")
+    perf_analyzer.find()
+    options.output.mkdir(parents=True, exist_ok=True)
+    print("Starting Triton ...", file=sys.stderr)
+    started = time.monotonic()
+    with serving_copy(options.directory.resolve(), config.text, options) as rig:
+        search, before, best = tune(config, rig, p95_ms, started, options.time_limit)
+    for setting, problem in rig.problems.items():
+        print(f"Skipped {setting}: {problem}", file=sys.stderr)
+    rows = [["", "setting", "callers", "per s", "p50 ms", "p95 ms"]]
+    for name, point in {"today": before, "best" if search.meets(best) else "nearest": best}.items():
+        figures = (f"{each:.1f}" for each in (point.throughput, point.p50_ms, point.p95_ms))
+        rows.append([name, str(point.setting), str(point.callers), *figures])
+    print(report.table(rows))
+    if report.can_plot():
+        _plot(search, before, best, p95_ms, options.output / "latency.png")
+        print(f"The plot is {options.output / 'latency.png'}", file=sys.stderr)
+    if not search.meets(best):
+        print(f"\nNo setting that was tried meets a p95 of {p95_ms:g} ms. Nothing was changed.")
+        return 1
+    if best is before:
+        print("\nNo setting was clearly better than today's, so keep the config as it is.")
+    else:
+        gain = f"For {best.throughput / before.throughput:.2f}x today's throughput"
+        gain = gain if search.meets(before) else f"Today's setting misses {p95_ms:g} ms. To meet it"
+        _advise(config, before, best, gain, options.write)
+    return 0
