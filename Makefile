@@ -69,9 +69,9 @@ $(VENV)/hosts: $(VENV)/installed
 	touch $@
 
 # Older Tritons, each from the nvidia-pytriton wheel that holds it. To choose:
-#   make test-releases RELEASES=23.10 RELEASE_TESTS=tests/server
-RELEASES ?= 23.10 23.12 24.05 24.06 24.08
-RELEASE_TESTS ?= tests/server/test_strategy.py
+#   make test-releases RELEASES="23.12 24.05 24.08" RELEASE_TESTS=tests/server/test_strategy.py
+RELEASES ?= 23.10 24.06
+RELEASE_TESTS ?= tests/server tests/ports
 WHEEL_23.10 := 0.4.1
 WHEEL_23.12 := 0.5.0
 WHEEL_24.05 := 0.5.8
@@ -79,7 +79,7 @@ WHEEL_24.06 := 0.5.9
 WHEEL_24.08 := 0.5.11
 
 test-releases: install $(RELEASES:%=build/releases/%/installed)
-	$(BIN)/pytest $(RELEASES:%=--triton=build/releases/%) $(RELEASE_TESTS)
+	$(PYTEST) $(RELEASES:%=--triton=build/releases/%) -k "not stand-in" $(RELEASE_TESTS)
 
 build/releases/%/installed: | $(VENV)/installed
 	$(if $(WHEEL_$*),,$(error No wheel is known for Triton $*))

@@ -1,4 +1,4 @@
-"""An HTTP client that costs a tenth of tritonclient's, so that a soak's time goes to the server."""
+"""An HTTP client that costs far less than tritonclient's, so the server gets a soak's time."""
 
 import re
 import selectors
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 _CONTENT_LENGTH = re.compile(rb"\nContent-Length: (\d+)")
+_SILENCE_SECONDS, _LOST_SECONDS = 0.004, 120
 _HEAD = (
     b"POST /v2/models/%s/infer HTTP/1.1\r\nHost: soak\r\n"
     b"Inference-Header-Content-Length: %d\r\nContent-Length: %d\r\n\r\n"
@@ -15,7 +16,7 @@ _HEAD = (
 
 class Reply(NamedTuple):
     tag: Any  # That of its request. It is None for bytes that no request was waiting for.
-    status: int  # It is 0 if the request got no reply.
+    status: int  # It is 0 if the server has closed the connection.
     body: bytes
 
 
@@ -24,38 +25,49 @@ def message(model: bytes, header: bytes, tensors: bytes) -> bytes:
 
 
 def exchange(port: int, messages: Iterable[tuple[Any, bytes]], callers: int) -> Iterator[Reply]:
-    """Sends each tagged message on one of so many connections, and gives the replies."""
+    """Keeps so many of the tagged messages under way, and gives the replies.
+
+    With priority levels, Triton's batcher can fall asleep until the next request arrives. So in
+    each silence one more is sent, up to twice the number of callers.
+    """
     unsent = iter(messages)
+    idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(2 * callers)]
     waiting: dict[socket.socket, tuple[Any, bytes]] = {}
+    selector, silences = selectors.DefaultSelector(), 0
+    for connection in idle:
+        selector.register(connection, selectors.EVENT_READ)
 
-    def send_next(connection: socket.socket) -> None:
-        if following := next(unsent, None):
-            waiting[connection] = following[0], b""
-            connection.sendall(following[1])
-        else:
-            selector.unregister(connection)
-            connection.close()
+    def send_one() -> bool:
+        if not (idle and (following := next(unsent, None))):
+            return False
+        connection = idle.pop(0)
+        waiting[connection] = following[0], b""
+        connection.sendall(following[1])
+        return True
 
-    with selectors.DefaultSelector() as selector:
-        for _ in range(callers):
-            connection = socket.create_connection(("127.0.0.1", port))
-            selector.register(connection, selectors.EVENT_READ)
-            send_next(connection)
-        while waiting and (events := selector.select(60) or selector.select(1)):
-            for key, _ in events:
-                connection = key.fileobj
-                tag, received = waiting.pop(connection)
-                if not (new := connection.recv(1 << 16)):
-                    selector.unregister(connection)
-                    yield Reply(tag, 0, b"")
-                    continue
-                head, gap, body = (received + new).partition(b"\r\n\r\n")
-                size = int(_CONTENT_LENGTH.search(head)[1]) if gap else None
-                if size is None or len(body) < size:
-                    waiting[connection] = tag, received + new
-                    continue
+    while silences * _SILENCE_SECONDS < _LOST_SECONDS:
+        while len(waiting) < callers and send_one():
+            pass
+        if not waiting:
+            break
+        events = selector.select(_SILENCE_SECONDS)
+        silences = 0 if events or send_one() else silences + 1
+        for key, _ in events:
+            connection = key.fileobj
+            tag, received = waiting.pop(connection, (None, b""))
+            new = connection.recv(1 << 16)
+            head, gap, body = (received + new).partition(b"\r\n\r\n")
+            size = int(_CONTENT_LENGTH.search(head)[1]) if gap else None
+            if not new or tag is None:
+                selector.unregister(connection)
+                yield Reply(tag, 0, new)
+            elif size is None or len(body) < size:
+                waiting[connection] = tag, received + new
+            else:
+                idle.append(connection)
                 yield Reply(tag, int(head[9:12]), body[:size])
                 if len(body) > size:
                     yield Reply(None, 0, body[size:])
-                send_next(connection)
-    yield from (Reply(tag, 0, b"") for tag, _ in waiting.values())
+    for connection in (*idle, *waiting):
+        connection.close()
+    selector.close()

@@ -48,6 +48,8 @@ HEADER = (
 )
 # A reload would hide a leak, so most requests go to two models that are never reloaded.
 KEPT, RELOADED = ("inline", "preemptive"), ("inline_reloaded", "preemptive_reloaded")
+# The models take turns in this order. A preemptive request costs the server three times as much.
+TURNS = (*[KEPT[0]] * 16, *[KEPT[1]] * 2, *RELOADED)
 RELOADS, CALLERS, RUN = 20, 256, 1000
 LENGTHS = mixed_lengths(1009)
 
@@ -83,8 +85,9 @@ class Soak:
         with ThreadPoolExecutor(1) as pool:
             reloading = pool.submit(int)
             for number in range(self._total):
-                turn, is_reloading = number // RUN, not reloading.done()
-                model = (RELOADED if turn % 10 < 2 else KEPT)[turn % 2]
+                is_reloading, model = not reloading.done(), TURNS[number // RUN % len(TURNS)]
+                if is_reloading:
+                    model = RELOADED[self.reloads % 2]  # A reload must happen under traffic.
                 if number % period == period // 4 and not is_reloading:
                     reloading.result()
                     reloading = pool.submit(self._reload, RELOADED[self.reloads % 2])
@@ -106,8 +109,8 @@ class Soak:
     def _reload(self, model: str) -> None:
         (self._server.repository / model / "1" / "model.py").touch()
         self._grpc.load_model(model)
-        self.reloads += 1
         time.sleep(3)  # The old instance takes a moment to end.
+        self.reloads += 1
 
     def _judge(self, reply: Reply) -> None:
         if reply.tag is None:

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import logging
 import os
+import re
 import shutil
 import signal
 import sys
@@ -42,6 +43,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("release", folders, ids=names, indirect=True, scope="session")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older Triton, a feature may be refused at load, if that names a later release."""
+    try:
+        return (yield)
+    except Exception as error:
+        needed = re.search(r"ConfigError: (.* needs? Triton (\d\d\.\d\d) or later)", str(error))
+        if needed and os.environ.get("TESTED_RELEASE", needed[2]) < needed[2]:
+            pytest.skip(f"refused at load: {needed[1]}")
+        raise
+
+
 @pytest.fixture(scope="session", autouse=True)
 def release(request):
     """Makes every server come from one `--triton` folder. Gives its name, or None for the default.
@@ -56,6 +69,7 @@ def release(request):
     assert not shutil.which("tritonserver"), "the tritonserver on PATH would be used instead"
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
+        patch.setenv("TESTED_RELEASE", folder.name)
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         yield folder.name
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import tritonclient.grpc
 import urllib3
 
@@ -48,6 +50,16 @@ def wait_for(name):
 class TritonPythonModel({base}):
 {body}
 """
+
+
+def is_before(release):
+    """Whether the Triton under test is older. `--triton` sets it, through the `release` fixture."""
+    return os.environ.get("TESTED_RELEASE", "24.10") < release
+
+
+def needs(release, feature):
+    if is_before(release):
+        pytest.skip(f"Triton has had {feature} since {release}")
 
 
 def _tensor(kind, spec):
@@ -110,7 +122,7 @@ def same(found, expected):
 
 def failed(result, code, *words):
     assert isinstance(result, InferenceError), result
-    assert result.code == code, result
+    assert result.code == code or getattr(result, "code_is_lost", False), result
     for word in words:
         assert word in result.message, result
 
@@ -195,6 +207,7 @@ class Served:
                 outputs=request.outputs,
             )
         except InferenceError as error:
+            error.code_is_lost = self.url.startswith("http") and is_before("23.12")
             return error
 
     def execute(self, requests):

@@ -112,7 +112,7 @@ def test_a_sequence_or_stream_of_a_killed_replica_fails_and_never_starts_over(fl
                 found.extend(each["value"].item() for each in stream)
                 assert len(found) == 300
             except InferenceError as error:
-                assert error.code == "UNAVAILABLE"
+                assert error.code in ("UNAVAILABLE", "CANCELLED")  # The proxy resets the stream.
                 broken += 1
             assert found == list(range(300, 300 - len(found), -1))
         assert 0 < broken < 4

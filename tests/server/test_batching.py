@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import failed, ramp, same
+from harness import failed, is_before, ramp, same
 
 from tritonbatch._spec.dtypes import BYTES, DTYPES
 from tritonbatch.client._arrays import wire_dtype
@@ -46,15 +46,16 @@ def test_ragged_requests_are_padded_masked_and_trimmed(deploy):
 
 
 def test_every_dtype_makes_the_round_trip(deploy):
+    dtypes = {n: d for n, d in DTYPES.items() if n != "BF16" or not is_before("24.08")}
     body = f"""
-    inputs = {{name: tb.Input(side="left") for name in {list(DTYPES)}}}
+    inputs = {{name: tb.Input(side="left") for name in {list(dtypes)}}}
     outputs = {{name + "_out": tb.Output(like=name) for name in inputs}}
     def predict(self, batch):
         note({{}}, types=[str(value.dtype) for value in batch.values()])
         return {{name + "_out": value for name, value in batch.items()}}
     """
     model = deploy(
-        *(";".join(f"{name}{end} {name} [-1]" for name in DTYPES) for end in ("", "_out")), body
+        *(";".join(f"{name}{end} {name} [-1]" for name in dtypes) for end in ("", "_out")), body
     )
 
     def values(dtype, rows, length):
@@ -62,14 +63,21 @@ def test_every_dtype_makes_the_round_trip(deploy):
         return np.resize(np.array(edges, dtype=wire_dtype(dtype)), (rows, length))
 
     requests = [
-        {name: values(d, *shape) for name, d in DTYPES.items()} for shape in ((2, 3), (1, 5))
+        {name: values(d, *shape) for name, d in dtypes.items()} for shape in ((2, 3), (1, 5))
     ]
     for result, request in zip(model.execute(requests), requests, strict=True):
         for name, sent in request.items():
             assert result[f"{name}_out"].dtype == sent.dtype
             assert result[f"{name}_out"].tolist() == sent.tolist()
     (call,) = model.calls()
-    assert {"torch.bfloat16", "torch.bool", "torch.uint64", "object"} < set(call["types"])
+    assert {"torch.bool", "torch.uint64", "object"} < set(call["types"])
+    assert ("torch.bfloat16" in call["types"]) == ("BF16" in dtypes)
+
+
+def test_bf16_works_or_is_refused_with_the_release_that_it_needs(served):
+    body = "options = tb.Options(arrays='numpy')\ndef predict(s, b): return {'y': b['x']}"
+    model = served("x FP32 [1]", "y BF16 [1]", body, batching="")
+    assert model.infer({"x": 1.5})["y"].astype(np.float32).item() == 1.5
 
 
 def test_outputs_are_cut_by_lengths_and_by_counts(deploy):

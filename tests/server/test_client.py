@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from harness import Served, failed, model_files, ramp, same, until, write_model
+from harness import Served, failed, is_before, model_files, needs, ramp, same, until, write_model
 
 from tritonbatch._cli.tools.server import Server, free_ports
 from tritonbatch.client import AsyncClient, Client, InferenceError
@@ -109,7 +109,7 @@ def test_settings_come_from_the_constructor_or_the_call(connect, model):
         timeouts.append((model.directory / "timeout").read_text())
     seen = [(call["priority_level"], call["a"], call["b"]) for call in model.calls()]
     assert seen == [(3, 1, "x"), (1, 1, True)]
-    assert timeouts == ["30000000", "20000000"]
+    assert timeouts == (["0", "0"] if is_before("23.12") else ["30000000", "20000000"])
 
 
 @pytest.mark.parametrize(
@@ -224,6 +224,8 @@ def test_only_what_is_unavailable_is_retried_and_only_so_often(connect_to):
 @pytest.fixture(params=[(k, p) for k in (Client, Blocking) for p in ("grpc", "http")])
 def connect_to(request, served):
     kind, protocol = request.param
+    if protocol == "http":
+        needs("23.12", "error codes over HTTP")
     with contextlib.ExitStack() as stack:
 
         def connect(*files, **options):

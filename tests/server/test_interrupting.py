@@ -9,7 +9,7 @@ import pytest
 import torch
 import tritonclient.grpc as grpc
 import tritonclient.http as http
-from harness import GATHER, Served, calls_in, failed, model_files, same, until, write_model
+from harness import GATHER, Served, calls_in, failed, model_files, needs, same, until, write_model
 
 import tritonbatch as tb
 from tritonbatch._cli.tools.strategy import write_copy
@@ -210,6 +210,7 @@ def test_an_urgent_request_passes_bulk_decoding_and_shed_work_is_not_decoded(loc
 
 @pytest.mark.parametrize("scheduler", ["inline", "preemptive"])
 def test_waits_count_from_when_the_strategy_first_saw_the_request(triton, scheduler):
+    needs("23.12", "timeouts that a model can read")
     body = f"""
     options = tb.Options(scheduler="{scheduler}", arrays="numpy")
     def check(self, request): note({{}}, **request.parameters)
@@ -224,7 +225,8 @@ def test_waits_count_from_when_the_strategy_first_saw_the_request(triton, schedu
     with pytest.raises(grpc.InferenceServerException, match="timeout expired"):
         plain_call(model, "grpc", 2, timeout=100_000)
     assert model.calls() == [{"priority_level": 2}, {"priority_level": 3}]
-    (wait,) = until(lambda: [s.value for s in model.metrics() if "wait" in s.name and s.value])
+    name = "tritonbatch_wait_seconds_total"
+    (wait,) = until(lambda: [s.value for s in model.metrics() if s.name == name and s.value])
     assert wait >= 0.25
     assert f"{model.name}: without the batch strategy" not in model.log()
     triton.control.unload_model(model.name)

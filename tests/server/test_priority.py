@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
-from harness import GATHER, Served, failed, same, until
+from harness import GATHER, Served, failed, needs, same, until
 
 from tritonbatch.testing import Request
 
@@ -116,6 +116,7 @@ def test_less_urgent_rows_join_only_where_they_barely_delay(local, monkeypatch):
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_an_urgent_request_is_answered_while_its_batch_still_runs(served, protocol):
+    needs("24.06", "early responses")
     gated = Gated(served, batching=f"{LEVELS} {GATHER}")
     gated.model = Served(gated.model.triton, gated.model.directory, protocol)
     bulk, urgent = gated.send([100], 3), gated.send([1], 1)
@@ -126,6 +127,7 @@ def test_an_urgent_request_is_answered_while_its_batch_still_runs(served, protoc
 
 
 def test_a_native_priority_alone_keeps_its_place(served):
+    needs("24.06", "early responses")
     gated = Gated(served, batching=f"priority_levels: 3 default_priority_level: 3 {GATHER}")
     _, plain = gated.raw(1, priority=1)
     others = [gated.send([2], 2), gated.send([100], 3)]

@@ -39,7 +39,8 @@ def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, scheduler):
     fractions, enough = set(), threading.Event()
     group = "instance_group { kind: KIND_CPU count: 1 }"
     files = model_files("x FP64 [1]", "y FP64 [1]", BODY % scheduler, batching="", extra=group)
-    with Server(tmp_path, flags=SERVER_FLAGS) as server, ThreadPoolExecutor(6) as pool:
+    flags = [*SERVER_FLAGS, "--exit-timeout-secs=18"]
+    with Server(tmp_path, flags=flags) as server, ThreadPoolExecutor(6) as pool:
         triton = Triton(server)
         model = Served(triton, triton.load(*files))
         callers = [pool.submit(call, first) for first in range(6)]
@@ -60,4 +61,4 @@ def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, scheduler):
         before = total(model, "rows")
         model.execute([{"x": [1]}] * 20)
         until(lambda: len(workers(model)) == 2 and total(model, "rows") >= before + 20)
-    assert server.process.returncode == 0
+    assert server.process.returncode == 0, server.log[-3000:]

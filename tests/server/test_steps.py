@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import Served, failed, model_files, ramp, same, until
+from harness import Served, failed, is_before, model_files, ramp, same, until
 
 from tritonbatch._tensors.carried import _Column
 from tritonbatch.client import AsyncClient, InferenceError
@@ -30,8 +30,9 @@ def predict(self, batch):
     done = (value <= 1) | (value %% 100 == 98)
     return {"value": value, "taken": batch["taken"], "done": done}
 def execute(self, requests):
-    super().execute(requests)
+    responses = super().execute(requests)
     note({}, taken=len(requests))
+    return responses
 """
 
 
@@ -211,7 +212,7 @@ def test_a_stream_sends_each_step_as_it_comes_and_ends_once(stream):
         got = []
         with pytest.raises(InferenceError) as caught:
             got.extend(responses({"start": start}))
-        failed(caught.value, code, words)
+        failed(caught.value, "INTERNAL" if is_before("24.08") else code, words)
         assert len(got) == steps
 
 
@@ -271,10 +272,12 @@ def test_state_follows_the_sequence_and_chunks_share_calls(deploy, strategy):
         return totals
 
     model = totalling(deploy, STRATEGIES[strategy])
-    names = [7, 8, 9] if strategy == "controls" else [7, "7", "é"]
+    names = [7, 8, 9] if strategy == "controls" or is_before("24.05") else [7, "7", "é"]
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(converse, names))
     refused = ["INTERNAL", "INVALID_ARG"]
+    if getattr(model, "url", "").startswith("http") and is_before("23.12"):
+        refused[0] = "INVALID_ARG"
     assert found == [[1.5, *refused, 5.5, 8.5], [2.5, *refused, 6.5], [3.5, *refused, 7.5, 10.5]]
     calls = model.calls()
     assert [3, 3] in [call["x"] for call in calls] or not isinstance(model, Served)

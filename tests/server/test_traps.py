@@ -11,7 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
-from harness import GATHER, ROOT, SERVER_FLAGS, Served, Triton, failed, model_files, ramp, same
+from harness import (
+    GATHER,
+    ROOT,
+    SERVER_FLAGS,
+    Served,
+    Triton,
+    failed,
+    is_before,
+    model_files,
+    needs,
+    ramp,
+    same,
+)
 
 from tritonbatch._cli.tools import server as servers
 from tritonbatch._spec.dtypes import BF16
@@ -38,10 +50,18 @@ VIEW_TENSORS = (
 )
 
 
+def carried(*parts):
+    """A model's parts, with FP16 in the place of BF16 on a Triton that cannot carry that."""
+    if is_before("24.08"):
+        return [part.replace("BF16", "FP16").replace("bfloat16", "half") for part in parts]
+    return parts
+
+
 def check_views(model):
+    brain = np.float16 if is_before("24.08") else wire_dtype(BF16)
     sent = [ramp(2, 3), ramp(1, 6, start=50), ramp(3, 2, start=100)]
     requests = [
-        {"x": x, "odd": np.ones((len(x), 1), np.uint8), "brain": x[:, :2].astype(wire_dtype(BF16))}
+        {"x": x, "odd": np.ones((len(x), 1), np.uint8), "brain": x[:, :2].astype(brain)}
         for x in sent
     ]
     for result, x in zip(model.execute(requests), sent, strict=True):
@@ -60,7 +80,7 @@ def check_views(model):
 
 
 def test_strided_views_and_numpy_arrays_reach_the_client_exactly(served):
-    check_views(served(*VIEW_TENSORS, VIEWS))
+    check_views(served(*carried(*VIEW_TENSORS, VIEWS)))
 
 
 def check_empty_outputs(model):
@@ -80,7 +100,7 @@ EMPTY = (
 
 
 def test_empty_outputs_have_strides_that_triton_accepts(served):
-    check_empty_outputs(served(*EMPTY, batching=""))
+    check_empty_outputs(served(*carried(*EMPTY), batching=""))
 
 
 def test_one_failure_for_many_requests_does_not_crash_the_server(served):
@@ -123,6 +143,7 @@ def test_nothing_is_raised_or_asked_after_an_early_answer(served):
 
 
 def test_a_list_never_has_none_ahead_of_tensors_that_may_be_on_a_gpu(served):
+    needs("24.06", "early responses")
     body = """
     options = tb.Options(keep_on_device=True)
     def predict(self, batch):
@@ -157,7 +178,7 @@ def test_a_request_without_rows_and_unprintable_errors_fail_alone(served):
 
 
 @pytest.fixture(scope="module")
-def numpy2(tmp_path_factory):
+def numpy2(tmp_path_factory, release):
     """A server whose models run in an environment with NumPy 2, and this one's other packages."""
     home = ROOT / "build" / "numpy2-{}.{}".format(*sys.version_info)
     packages = sysconfig.get_path(
@@ -180,9 +201,9 @@ def numpy2(tmp_path_factory):
 
 
 def test_numpy_2_gives_right_numbers_on_an_old_stub(numpy2):
-    model = Served(numpy2, numpy2.load(*model_files(*VIEW_TENSORS, VIEWS)))
+    model = Served(numpy2, numpy2.load(*model_files(*carried(*VIEW_TENSORS, VIEWS))))
     assert check_views(model).startswith("2.")
-    check_empty_outputs(Served(numpy2, numpy2.load(*model_files(*EMPTY, batching=""))))
+    check_empty_outputs(Served(numpy2, numpy2.load(*model_files(*carried(*EMPTY), batching=""))))
 
 
 @pytest.mark.parametrize("tensors", [("x BYTES [1]", "y FP32 [1]"), ("x FP32 [1]", "y BYTES [1]")])

@@ -33,6 +33,8 @@ _WHEEL = "tritonclient==2.51.0"
 _SHA256 = "c485bb0123bdf310f90bc8b03d3489b28df2ffed55b30c7eee0b795b48113d52"
 _MEMBER = "tritonclient-2.51.0.data/data/bin/perf_analyzer"
 _LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
+# With priority levels, Triton's batcher may sleep this long, and a window must outlast that.
+_STALL_MS = 500
 
 
 @functools.cache
@@ -122,6 +124,7 @@ class Load:
     requests: int = 0  # send this many, the same for every model, instead of running for a time
     streams: bool = False  # Whether the model is decoupled.
     ca_file: str | None = None
+    has_levels: bool = False
 
     def arguments(self, seconds: float, report: Path) -> list[str]:
         address = Address.parse(self.url)
@@ -135,7 +138,8 @@ class Load:
         else:
             # It reports the mean of three windows, each a fifth longer than asked. With this loose
             # a test of stability it takes the first three that hold any answers.
-            words += ["--measurement-interval", str(max(1, round(seconds * 1000 / 3.6)))]
+            window_ms = max(round(seconds * 1000 / 3.6), _STALL_MS if self.has_levels else 1)
+            words += ["--measurement-interval", str(window_ms)]
             words += ["--stability-percentage", "999", "--max-trials", "30"]
         if self.requests or self.streams:
             words += ["--profile-export-file", str(report.with_suffix(".json"))]

@@ -90,4 +90,5 @@ def prepare_load(
         )
         raise ToolError(f"model '{model}': {error}{advice if made else ''}") from None
     file = write_input(path, requests, config)
-    return Load(url, model, file, 1, streams=config.decoupled, **connection), requests
+    traits = {"streams": config.decoupled, "has_levels": config.levels > 1}
+    return Load(url, model, file, 1, **(traits | connection)), requests
