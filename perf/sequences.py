@@ -8,9 +8,10 @@ from tritonbatch._cli.tools.perf_analyzer import Load
 from tritonbatch.client import Client
 
 from .rounds import Figure, ratio
-from .serving import add_model, input_file, race, serve, workspace
+from .serving import add_model, edit_model, input_file, race, serve, workspace
 
 SEQUENCES = 64
+NOTHING = 'pb_utils.InferenceResponse([pb_utils.Tensor("features", SILENCE)])'
 
 
 def run() -> Iterator[Figure]:
@@ -20,6 +21,8 @@ def run() -> Iterator[Figure]:
     with workspace() as home:
         add_model(home, "ours", "stream_features")
         add_model(home, "loop", "stream_features", "features.py")
+        add_model(home, "empty", "stream_features", "features.py")
+        edit_model(home, "empty", "1/model.py", "self.answer(request)", NOTHING)
         with serve(home) as server:
             url, answers = server.url("grpc"), []
             for name in ("ours", "loop"):
@@ -28,6 +31,8 @@ def run() -> Iterator[Figure]:
                 answers.append(np.concatenate([each["features"] for each in replies], 1))
             np.testing.assert_allclose(*answers, atol=1e-3)
             recording = input_file(home, url, "ours", chunks)
-            found = race({n: Load(url, n, recording, SEQUENCES) for n in ("ours", "loop")}, 7, 2)
+            loads = {n: Load(url, n, recording, SEQUENCES) for n in ("ours", "loop", "empty")}
+            found = race(loads, 7, 1.5)
     work = f"audio features, {SEQUENCES} sequences, against a loop with a dict of states"
     yield ratio(work, found["ours"], found["loop"], 2)
+    yield ratio("the same, for a model that computes nothing", found["empty"], found["loop"])

@@ -5,6 +5,7 @@ import triton_python_backend_utils as pb_utils
 
 WINDOW, HOP, BANDS = 400, 160, 80
 STARTS, ENDS = 1, 2
+SILENCE = torch.zeros(1, 10, BANDS).numpy()  # The model that computes nothing answers with this.
 
 
 class TritonPythonModel:

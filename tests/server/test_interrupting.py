@@ -2,6 +2,7 @@
 
 import copy
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -277,3 +278,26 @@ def test_outside_the_scheduler_and_when_compiled_a_network_is_as_before(caplog, 
     model = local("x FP32 [1]", "y FP32 [1]", body, batching=LEVELS)
     same(model.infer({"x": [2]})["y"], [[2]])
     assert "passed no layer at which it could be paused" in model.log()
+
+
+def test_old_work_takes_no_turn_between_an_urgent_request_s_decoding_and_its_call(local):
+    body = """
+    inputs = {"text": tb.Input(decode=lambda texts: [np.array([int(t)]) for t in texts])}
+    options = tb.Options(arrays="numpy", scheduler="preemptive", max_rows=1, max_wait_ms=1)
+    def preprocess(self, rows):
+        note({}, stage="preprocess", values=[int(row[0]) for row in rows["text"]])
+        return {"x": rows["text"]}
+    def predict(self, batch):
+        note({}, stage="predict", values=batch["x"][:, 0].tolist())
+        time.sleep(0.02)
+        return {"y": batch["x"]}
+    """
+    model = local("text BYTES [1]", "y INT64 [1]", body, batching=LEVELS)
+    with ThreadPoolExecutor(1) as pool:
+        bulk = pool.submit(model.infer, Request({"text": ["3"] * 40}, priority=3))
+        until((model.directory / "calls").exists)
+        time.sleep(0.05)
+        same(model.infer(Request({"text": ["1"]}, priority=1))["y"], [[1]])
+        assert not bulk.done()
+    calls = [(call["stage"], call["values"]) for call in model.calls()]
+    assert calls[calls.index(("preprocess", [1])) + 1] == ("predict", [1])

@@ -37,6 +37,7 @@ class Preemptive:
         self._chooser = Chooser(engine, self._entries)
         self._changed = threading.Condition()  # It guards the queue and the entries.
         self._closed = False
+        self._stages_in_turn = 0
         # Work that interrupts a call runs on a thread for that call's level. It so starts with
         # fresh autograd, autocast and context settings, and leaves those of the paused call alone.
         self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
@@ -141,9 +142,20 @@ class Preemptive:
             lines = (self._queue.of_level(each) for each in self._queue.levels() if each < limit)
             call = self._chooser.choose(self._queue.turn(limit), lines, paused)
             self._engine.stats.stage_seconds["plan"] += time.perf_counter() - started
+            if call:
+                self._count_turn(call)
             if call and call.load and call.level > 1:
                 call.pauses = self._pauses(call)
             return call
+
+    def _count_turn(self, call: Call) -> None:
+        """The stages that prepare urgent rows share one turn with the call that follows them."""
+        prepares_urgent_rows = not call.load and call.level == self._queue.most_urgent
+        if prepares_urgent_rows and self._stages_in_turn < len(self._engine.preparation.stages):
+            self._stages_in_turn += 1
+            self._queue.extend_turn()
+        else:
+            self._stages_in_turn = 0
 
     def _pauses(self, call: Call) -> Pauses:
         queue, level, device = self._queue, call.level, self._engine.device

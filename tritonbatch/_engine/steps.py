@@ -14,7 +14,7 @@ from .._tensors.carried import Carried, RowInputs
 from .._tensors.copies import copy_value
 from .._tensors.device import Device
 from .._tensors.layout import Layout, default_for
-from .records import Call, Outcome, Request, Rows
+from .records import Call, Group, Outcome, Request, Rows
 from .sequences import Sequences
 
 
@@ -70,9 +70,11 @@ class Steps:
         state = self.sequences and self.sequences.state_of(rows.request)
         state = state or {f.name: default_for(f, 1, [0] * len(f.axes)) for f in fields}
         size = (*rows.size, *(state[f.name].shape[axis] for f in fields for axis in f.axes))
-        group = rows.group._replace(layout=self._layout(rows.group.layout))
-        singles = (rows.cut(number, number + 1) for number in range(rows.count))
-        return [replace(r, inputs={**r.inputs, **state}, size=size, group=group) for r in singles]
+        group = Group(self._layout(rows.group.layout), *rows.group[1:])
+        singles = [rows.cut(number, number + 1) for number in range(rows.count)]
+        for each in singles:
+            each.inputs, each.size, each.group = {**each.inputs, **state}, size, group
+        return singles
 
     def unchanged_batch(self, call: Call) -> Batch | None:
         """The batch for the same rows as in their last call, whose state is collated already."""

@@ -119,6 +119,10 @@ class Queue(Generic[E]):
         self._last_level = level
         return iter(self._levels[level])
 
+    def extend_turn(self) -> None:
+        """The most urgent level gets the next turn too, however old the other work is."""
+        self._last_level = math.inf
+
 
 def _expiry(entry: Entry[Any]) -> float:
     return entry.arrived + entry.timeout if entry.timeout and not entry.started else math.inf

@@ -18,23 +18,16 @@ class TritonPythonModel(tb.Model):
 
     def predict(self, batch):
         width, total = batch["overlap"].shape[1], batch["kept"] + batch["new"]
-        sound = torch.nn.functional.pad(
-            torch.cat([batch["overlap"], batch["samples"]], 1), (WINDOW, WINDOW)
-        )
         frames = ((total - WINDOW) // HOP + 1).clamp(min=0)
-        starts = (
-            WINDOW
-            + width
-            - batch["kept"][:, None]
-            + HOP * torch.arange(max(frames.max(), 1), device=self.device)
-        )
-        rows, windows = torch.arange(len(sound))[:, None], sound.unfold(1, WINDOW, 1)
-        spectra = torch.fft.rfft(
-            windows[rows, starts.clamp(max=windows.shape[1] - 1)] * self.window
-        )
+        sound = torch.cat([batch["overlap"], batch["samples"]], 1)
+        windows = torch.nn.functional.pad(sound, (WINDOW, WINDOW)).unfold(1, WINDOW, 1)
+        rows = torch.arange(len(sound), device=self.device)
+        hops = HOP * torch.arange(max(frames.max(), 1), device=self.device)
+        starts = (WINDOW + width - batch["kept"][:, None] + hops).clamp(max=windows.shape[1] - 1)
+        spectra = torch.fft.rfft(windows[rows[:, None], starts] * self.window)
         return {
-            "features": (torch.view_as_real(spectra).square().sum(-1) @ self.bands + 1e-4).log(),
+            "features": ((spectra.real**2 + spectra.imag**2) @ self.bands + 1e-4).log(),
             "frames": frames,
-            "overlap": windows[rows[:, 0], width + batch["new"]],  # Each row's last samples.
+            "overlap": windows[rows, width + batch["new"]],  # Each row's last samples.
             "kept": total - frames * HOP,
         }
