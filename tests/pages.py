@@ -15,6 +15,7 @@ HOST_PAGES = {
     "docs": ROOT / "docs" / "hosts.md",
     "released": ROOT / "tests" / "released" / "0.1" / "snippets" / "hosts.md",
 }
+QUICK = {"bench": ["--seconds=0.2", "--concurrency=2"], "tune": ["--time-limit=10"]}
 
 
 def code_blocks(page):
@@ -44,8 +45,7 @@ def run_examples(page, folder, command, triton):
         if words[0] == "make":
             assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
         elif words[0] == "tritonbatch" and words[1] != "serve":
-            quick = ["--seconds=0.2", "--concurrency=2"] if words[1] == "bench" else []
-            status, text = command(*words[1:], *quick)
+            status, text = command(*words[1:], *QUICK.get(words[1], ()))
             assert status == 0, text
     models = sorted(folder.glob("models/*"))
     for model in models:

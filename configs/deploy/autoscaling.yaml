@@ -9,8 +9,8 @@
 #     name: {as: tritonbatch_waiting_requests}
 #     metricsQuery: sum by (<<.GroupBy>>) (rate(<<.Series>>{<<.LabelMatchers>>}[1m]))
 #
-# That series counts Triton's own queue only in a model with the batch strategy and without
-# priority levels. For an inline model of any other kind, use nv_inference_pending_request_count.
+# That series suits the preemptive scheduler. With the inline one, requests wait in Triton's queue,
+# so put nv_inference_queue_duration_us in its place, and divide the query by 1e6.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
