@@ -11,5 +11,7 @@ RUN pip wheel --no-deps --wheel-dir /wheels /source
 FROM nvcr.io/nvidia/tritonserver:${RELEASE}-py3
 COPY --from=build /wheels /wheels
 # Add your model's packages here. From release 24.11 on, NumPy 2 works too.
-RUN pip install --no-cache-dir "$(ls /wheels/*.whl)[decode]" "numpy<2"
+# This torch is built for CUDA 12, as the image is.
+ARG TORCH=2.5.1
+RUN pip install --no-cache-dir "$(ls /wheels/*.whl)[decode]" "numpy<2" "torch==${TORCH}"
 CMD ["tritonserver", "--model-repository=/models"]

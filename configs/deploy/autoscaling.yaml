@@ -4,13 +4,13 @@
 # It needs Prometheus, and this rule in prometheus-adapter. Seconds waited per second are the mean
 # number of waiting requests.
 #
-#   - seriesQuery: 'tritonbatch_wait_seconds_total{namespace!="",pod!=""}'
+#   - seriesQuery: 'nv_inference_queue_duration_us{namespace!="",pod!=""}'
 #     resources: {template: <<.Resource>>}
 #     name: {as: tritonbatch_waiting_requests}
-#     metricsQuery: sum by (<<.GroupBy>>) (rate(<<.Series>>{<<.LabelMatchers>>}[1m]))
+#     metricsQuery: sum by (<<.GroupBy>>) (rate(<<.Series>>{<<.LabelMatchers>>}[1m])) / 1e6
 #
-# That series suits the preemptive scheduler. With the inline one, requests wait in Triton's queue,
-# so put nv_inference_queue_duration_us in its place, and divide the query by 1e6.
+# Under the preemptive scheduler, requests wait in the model and not in Triton's queue. Then use the
+# series tritonbatch_wait_seconds_total, and do not divide it.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

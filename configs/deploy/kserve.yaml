@@ -28,6 +28,9 @@ spec:
           # KServe puts this folder at /mnt/models. Run `tritonbatch plugin` on it first.
           - name: STORAGE_URI
             value: pvc://models/repository
+          # torch would otherwise start a thread for each of the node's cores.
+          - name: OMP_NUM_THREADS
+            value: "4"
         ports:
           # For gRPC, put this in its place: {name: h2c, containerPort: 9000, protocol: TCP}
           - {name: http1, containerPort: 8080, protocol: TCP}

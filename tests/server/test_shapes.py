@@ -277,3 +277,50 @@ def test_a_config_with_no_outputs_gets_an_empty_reply(deploy):
     model = deploy("x FP32 [1]", "", NUMPY % "" + "\ndef predict(self, batch): note(batch)")
     assert model.execute([{"x": [1]}, Request({"x": [2]})]) == [{}, {}]
     assert model.calls() == [{"x": [2, 1]}]
+
+
+def test_under_join_a_limit_alone_does_not_switch_padding_on(local):
+    body = NUMPY % "join='stack'" + "\ninputs = {'x': tb.Input(min_length=1)}"
+    body += "\ndef predict(self, b): return {'y': b['x'].mean(1)}"
+    model = local("x FP32 [-1] allow_ragged_batch: false", "y FP32 [1]", body, max_batch_size=0)
+    results = model.execute([{"x": [2] * length} for length in (2, 4, 1, 3) * 4])
+    assert {each["y"].item() for each in results} == {2}
+
+
+def test_fan_out_keeps_the_client_s_limits_groups_what_it_makes_and_replies_flat(local):
+    body = """
+    options = tb.Options(arrays="numpy", group_by=("kind",))
+    inputs = {"items": tb.Input(max_length=3, bounds=(0, 99))}
+    outputs = {"scores": tb.Output(flat=True)}
+    def fan_out(self, row):
+        return {"item": row["items"], "kind": row["items"] % 2}
+    def predict(self, batch):
+        return {"score": batch["item"] + 100 * batch["kind"][0]}
+    def fan_in(self, results):
+        return {"scores": results["score"]}
+    """
+    model = local("items INT64 [-1]", "scores INT64 [-1]", body)
+    mixed, even, long, large = model.execute(
+        [{"items": items} for items in ([1, 2, 3], [4], [1, 2, 3, 4], [100])]
+    )
+    same(mixed["scores"], [101, 2, 103])
+    same(even["scores"], [4])
+    failed(long, "INVALID_ARG", "'items'", "3")
+    failed(large, "INVALID_ARG", "'items'", "100")
+    misspelt = local(
+        "items INT64 [-1]", "scores INT64 [-1]", body.replace('"items": t', '"itme": t')
+    )
+    failed(misspelt.execute([{"items": [1]}])[0], "INTERNAL", "'itme' is declared")
+
+
+def test_the_client_sends_several_files_and_rejoins_replies_of_declared_dims(local):
+    body = """
+    options = tb.Options(arrays="numpy")
+    inputs = {"file": tb.Input(lengths="n")}
+    outputs = {"y": tb.Output(lengths="n", dims=(-1, 2))}
+    def predict(self, batch):
+        return {"y": np.stack([batch["file"]] * 2, 2), "n": batch["n"]}
+    """
+    model = local("file UINT8 [-1]", "y UINT8 [2]", body)
+    rows = model.infer({"file": [b"a", b"bc"]})["y"]
+    assert [row.tolist() for row in rows] == [[[97, 97]], [[98, 98], [99, 99]]]

@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import json
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from harness import Served, failed, is_before, model_files, ramp, same, until
 
-from tritonbatch._tensors.carried import _Column
+import tritonbatch as tb
+from tritonbatch._spec.dtypes import dtype_of
+from tritonbatch._spec.fields import InputField
+from tritonbatch._tensors.carried import Carried, RowInputs, _Column
 from tritonbatch.client import AsyncClient, InferenceError
 from tritonbatch.testing import Request
 
@@ -375,3 +379,49 @@ def test_bench_measures_streams_and_sequences(command, streaming, served, tmp_pa
 def samples_of(folder):
     (folder / "chunks.json").write_text("[[1, 2], [3]]")
     return folder / "chunks.json"
+
+
+def test_one_sequence_s_bad_state_does_not_fail_another_with_the_same_input(local):
+    body = """
+    options = tb.Options(arrays="numpy")
+    state = {"sum": tb.State(dims=(1,), dtype="INT8")}
+    def predict(self, batch):
+        return {"sum": batch["sum"] + batch["x"], "y": batch["sum"] + batch["x"]}
+    """
+    extra = "sequence_batching { oldest { max_candidate_sequences: 8 } }"
+    model = local("x INT64 [1]", "y INT64 [1]", body, batching=None, extra=extra)
+    model.execute([Request({"x": x}, sequence_id=x, sequence_start=True) for x in (127, 1)])
+    full, other = model.execute([Request({"x": 1}, sequence_id=name) for name in (127, 1)])
+    failed(full, "INTERNAL", "state 'sum'")
+    same(other["y"], [[2]])
+
+
+def test_a_sequence_of_a_decoupled_model_starts_again_if_its_first_call_is_refused(served):
+    async def converse():
+        async with AsyncClient(model.url, model.name) as client, client.sequence() as sequence:
+            found = []
+            for x in (100, 1, 100, 2):
+                with contextlib.suppress(InferenceError):
+                    found.append((await sequence.infer({"x": [x]}))["total"].item())
+            return found
+
+    narrow = CONTROLS.replace("UINT64", "INT32")
+    extra = f"{DECOUPLED} sequence_batching {{ oldest {{ max_candidate_sequences: 8 }} {narrow} }}"
+    model = served("x FP32 [-1]", "total FP32 [1]", TOTAL, batching=None, extra=extra)
+    found = []
+    with model.client.sequence() as sequence:
+        for x in (100, 1, 100, 2):
+            with contextlib.suppress(InferenceError):
+                found.append(sequence.infer({"x": [x]})["total"].item())
+    assert found == asyncio.run(converse()) == [1.5, 3.5]
+
+
+def test_a_waiting_row_does_not_keep_its_whole_call_s_state_alive():
+    declared = tb.Input(side="left", lengths="n")
+    fields = [InputField("past", dtype_of("FP32"), (-1,), declared)]
+    carried = Carried(fields, {"past": ramp(4, 3), "n": np.array([3, 3, 2, 3])}, 4)
+    waiting, alive = RowInputs({}, carried, 2, 8), weakref.ref(carried)
+    carried.free_if_mostly_used()
+    del carried
+    assert alive() is None
+    same(waiting["past"], [[8, 9]])

@@ -11,6 +11,7 @@ from tritonbatch._cli.tools.setting import Setting, choices, rewritten
 from tritonbatch.testing._pbtxt import read_config
 
 NEW = Setting(24, 700, 3, 2, 16, 4096)
+BATCHING = {"max_batch_size": 4, "dynamic_batching": {}}
 LAID_OUT = """\
 # max_batch_size: 1 was too small
 max_batch_size : 8  # count: 5
@@ -42,6 +43,13 @@ def test_only_the_setting_changes_in_a_config():
     assert "max_queue_size: 9" in rewritten(LAID_OUT, NEW)
 
 
+def test_batching_is_tried_first_where_it_is_missing_and_no_sample_is_shut_out():
+    first, _, sizes, *_ = choices({"max_batch_size": 64}, 50, 2, 0, True, least_rows=20)
+    text = "max_batch_size: 64"
+    assert rewritten(text, Setting.of(text)._replace(**first[0])).endswith("dynamic_batching { }\n")
+    assert sizes == [{"max_batch_size": 32}, {"max_batch_size": 128}]
+
+
 def curve(setting, callers):
     """A server whose calls cost 8 ms and 1 ms for each row, and which gains from two instances."""
     rows = min(callers / setting.instances, setting.max_batch_size, setting.max_rows or math.inf)
@@ -53,7 +61,7 @@ def curve(setting, callers):
 
 @pytest.mark.parametrize("p95_ms", [20, 60, 400])
 def test_the_search_comes_near_a_grid_s_best_in_a_fraction_of_its_settings(p95_ms):
-    today, options = Setting(4, 0, 1, 0, 0, 0), choices({"max_batch_size": 4}, p95_ms, 2, 64, True)
+    today, options = Setting(4, 0, 1, 0, 0, 0), choices(BATCHING, p95_ms, 2, 64, True)
     search = Search(curve, p95_ms)
     found = search.climb(search.best_of(today, 8, probes=4), options)
     grid = [
@@ -68,7 +76,7 @@ def test_the_search_comes_near_a_grid_s_best_in_a_fraction_of_its_settings(p95_m
 
 
 def test_the_search_skips_settings_that_fail_and_ends_when_time_is_up():
-    today, options = Setting(4, 0, 1, 0, 0, 0), choices({"max_batch_size": 4}, 60, 2, 64, True)
+    today, options = Setting(4, 0, 1, 0, 0, 0), choices(BATCHING, 60, 2, 64, True)
     search = Search(lambda s, callers: None if s.instances > 1 else curve(s, callers), 60)
     assert search.climb(search.best_of(today, 8, probes=4), options).setting[:3:2] == (128, 1)
     search = Search(curve, 60, lambda: len(search.points) < 5)
@@ -89,16 +97,22 @@ def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):
     assert (status, "No setting that was tried meets a p95 of 1 ms" in text) == (1, True), text
     assert (model / "config.pbtxt").read_text() == files[0]
 
+    (model / "config.pbtxt").write_text(files[0], newline="\r\n")
     status, text = command("tune", "m", "--p95-ms=400", "--time-limit=30", "--write")
     assert (status, "The config has been changed." in text) == (0, True), text
     changed = read_config(model).text
+    assert (model / "config.pbtxt").read_bytes() == changed.replace("\n", "\r\n").encode()
     assert Setting.of(changed) != Setting.of(files[0])
     for line in set(changed.splitlines()) - set(files[0].splitlines()):
         assert f"+ {line}" in text
     assert (tmp_path / "tune/latency.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_mistakes_are_named(command):
+def test_mistakes_are_named(command, tmp_path):
+    command("new", "wide")
+    config = tmp_path / "wide/config.pbtxt"
+    config.write_text(config.read_text(), "utf-16")
+    assert "UTF-16" in command("tune", "wide", "--p95-ms=5")[1]
     command("new", "models/chain", "--template", "ensemble")
     assert "Tune each of its steps" in command("tune", "models/chain", "--p95-ms=5")[1]
     assert "absent" in command("tune", "absent", "--p95-ms=5")[1]

@@ -53,6 +53,13 @@ def probe_seconds(p95_ms: float, time_limit: float) -> float:
     return min(max(1.2, 6 * p95_ms / 1000), time_limit / 40)
 
 
+def _cores() -> int:
+    """A container sees all the cores of its machine, but may have a quota of fewer."""
+    cores, limit = len(os.sched_getaffinity(0)), Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
 def choices_for(config: "ConfigFile", rig: "Rig", p95_ms: float) -> list[list[dict[str, int]]]:
     from .tools.setting import choices
 
@@ -64,9 +71,12 @@ def choices_for(config: "ConfigFile", rig: "Rig", p95_ms: float) -> list[list[di
     return choices(
         config.config,
         p95_ms,
-        0 if on_gpu else len(os.sched_getaffinity(0)),
+        0 if on_gpu else _cores(),
         0 if is_raw else max(math.prod(array.shape[1:]) for array in arrays),
         any(map(imports_tritonbatch, strategy.version_folders(config.path.parent))),
+        max(len(array) for array in arrays if array.ndim)
+        if config.config.get("max_batch_size")
+        else 1,
     )
 
 
@@ -132,10 +142,12 @@ def _advise(config: "ConfigFile", before: "Point", best: "Point", gain: str, wri
             print(f"  {line}")
     if new.max_batch_size < old.max_batch_size:
         print(f"\nTriton will then refuse a request of more than {new.max_batch_size} rows.")
+        print("An ensemble with this step needs a max_batch_size that is no larger.")
     if new.max_elements != old.max_elements:
         print(f"\nA single row of more than {new.max_elements} elements will then be refused.")
     if write:
-        config.path.write_text(text, "utf-8")
+        newline = "\r\n" if b"\r\n" in config.path.read_bytes() else "\n"
+        config.path.write_text(text, "utf-8", newline=newline)
     print("\nThe config has been changed." if write else "\nNothing was changed. --write does it.")
 
 
@@ -146,6 +158,8 @@ def run(options: argparse.Namespace) -> int:
 
     check_input_flags(options)
     config, p95_ms = read_config(options.directory), options.p95_ms
+    for finding in config.findings:
+        raise ToolError(f"{config.path}: {finding.problem}")
     if "ensemble_scheduling" in config.config:
         raise ToolError("an ensemble has no settings of its own. Tune each of its steps")
     perf_analyzer.find()
@@ -165,7 +179,10 @@ def run(options: argparse.Namespace) -> int:
         _plot(search, before, best, p95_ms, options.output / "latency.png")
         print(f"The plot is {options.output / 'latency.png'}", file=sys.stderr)
     if not search.meets(best):
-        print(f"\nNo setting that was tried meets a p95 of {p95_ms:g} ms. Nothing was changed.")
+        verdict = f"No setting that was tried meets a p95 of {p95_ms:g} ms"
+        if any(map(search.meets, search.points)):
+            verdict += " when it is measured again. Try a longer --time-limit"
+        print(f"\n{verdict}. Nothing was changed.")
         return 1
     if best is before:
         print("\nNo setting was clearly better than today's, so keep the config as it is.")

@@ -75,5 +75,6 @@ class Definition:
             makes_outputs=bool(self.hooks.write or self.hooks.fan_in),
             state=self.state,
             has_fan_out=bool(self.hooks.fan_out),
+            has_fan_in=bool(self.hooks.fan_in),
             parameter_users=self.hooks.parameter_users(),
         )

@@ -10,6 +10,7 @@ from .._spec.signature import Signature
 from .._tensors.arrays import size_of
 from .._tensors.batch import Batch, hook_argument
 from .._tensors.copies import copy_value
+from .._tensors.describe import RowDescriber
 from .admission import count_rows
 from .isolation import Isolator
 from .records import Outcome, Rows
@@ -61,6 +62,10 @@ class FanOutStage(_PerRequestStage):
     name = "fan_out"
     cuts_requests = True
 
+    def __init__(self, hook: _Hook, signature: Signature, isolator: Isolator) -> None:
+        super().__init__(hook, signature, isolator)
+        self._describer = RowDescriber(signature, has_reader=False, has_preprocess=False)
+
     def _one(self, rows: Rows) -> Outcome:
         columns = {name: each_row(column) for name, column in rows.inputs.items()}
         made = []
@@ -70,6 +75,9 @@ class FanOutStage(_PerRequestStage):
             }
             context = [copy_value(rows.context[number]) if rows.context else {}]
             inputs = self._checked(self._hook(hook_argument(row, rows.group.parameters(), context)))
+            self._describer.check_used_up(
+                {k: [each[number]] for k, each in columns.items()}, inputs
+            )
             if count := len(next(iter(inputs.values()))):
                 made.append(rows.made_from(number, inputs, [copy_value(context[0])] * count))
                 made[-1].row_bytes = size_of(inputs.values()) // count

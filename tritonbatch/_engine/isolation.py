@@ -173,6 +173,8 @@ def _worth_halving(error: BaseException, rows: list[Rows]) -> bool:
     if isinstance(error, ForwardedError):
         return error.code in ("INVALID_ARG", "INTERNAL", "UNKNOWN")
     if isinstance(error, RowError):
+        if any(each.step or each.request.sequence for each in rows):
+            return True  # Equal requests may have different state.
         first = rows[0].request
         return not all(
             each.wanted == first.wanted and are_equal(each.inputs, first.inputs)

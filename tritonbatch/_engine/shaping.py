@@ -1,14 +1,14 @@
 """The last stage of preparation: runs `preprocess`, and makes each row an array to be planned."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._errors import Failure, OutputError, RequestError, RowError
 from .._spec.signature import Signature
-from .._tensors.arrays import size_of
+from .._tensors.arrays import on_host, size_of
 from .._tensors.batch import hook_argument
 from .._tensors.copies import copy_value
 from .._tensors.describe import RowDescriber
@@ -38,6 +38,8 @@ class ShapeStage:
             contexts = list(map(copy_value, contexts))
             columns = self._preprocess(columns, contexts, rows[0].group)
             contexts = list(map(copy_value, contexts))
+        elif self._hooks.fan_out:
+            self._check_declared_names("fan_out", columns, ())
         values = (
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         )
@@ -55,7 +57,7 @@ class ShapeStage:
                 failure = Failure(code, f"row {rows.client_row(number)}: {error}")
                 return Outcome(rows.request, error=failure)
             exact = rows.group.exact_sizes + layout.exact_sizes(size)
-            group = Group(layout, rows.group.settings, exact)
+            group = Group(layout, self._settings(rows.group, inputs), exact)
             place = (*rows.place[:-1], rows.place[-1] + number)
             # Objects cannot be weighed quickly, so they count as much as what they were made from.
             held = size_of(inputs.values()) + rows.row_bytes * bool(context or layout.has_objects)
@@ -85,14 +87,24 @@ class ShapeStage:
                 raise RowError(
                     f"preprocess returned {found} for '{name}', expected {len(contexts)} rows"
                 )
-        for name in (
-            self._signature.inputs.keys()
-            - made.keys()
-            - columns.keys()
-            - self._signature.config.inputs.keys()
-        ):
-            raise RowError(f"input '{name}' is declared, but preprocess returned {list(made)}")
+        self._check_declared_names("preprocess", made, columns)
+        self._describer.check_used_up(columns, made)
         return {name: each_row(column) for name, column in made.items()}
+
+    def _check_declared_names(self, hook: str, made: Collection[str], given: Iterable[str]) -> None:
+        known = {*made, *given, *self._signature.config.inputs}
+        for name in self._signature.inputs.keys() - known:
+            raise RowError(f"input '{name}' is declared, but {hook} returned {list(made)}")
+
+    def _settings(self, group: Group, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The group's settings, and those that `group_by` finds among the inputs that were made."""
+        settings = group.settings
+        for name in self._signature.options.group_by:
+            if name in inputs and name not in group.parameters():
+                values = on_host(inputs[name]).ravel().tolist()
+                value = values[0] if len(values) == 1 else tuple(values)
+                settings += ((name, type(value), value),)
+        return settings
 
 
 def plain_row(signature: Signature, name: str, row: Any, was_read: bool = False) -> Any:

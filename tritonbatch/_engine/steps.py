@@ -106,10 +106,12 @@ class Steps:
         options = self._signature.options
         carried = Carried(self._fields, results, int(call.load.rows))
         finished = self._finished(results, carried.rows)
-        sizes, failed = carried.bytes_by_row(), []
+        sizes, failed, used = carried.bytes_by_row(), [], set()
         for index, (rows, outcome) in enumerate(zip(call.rows, outcomes, strict=True)):
             if isinstance(rows.inputs, RowInputs):
                 self._count(rows.request, -1, -rows.inputs.state_bytes)
+                rows.inputs.carried.waiting.pop(rows.inputs.index, None)
+                used.add(rows.inputs.carried)
             at_limit = rows.step + 1 >= options.max_steps
             if finished[index] or (at_limit and self._signature.shows_until):
                 if self.sequences:
@@ -123,6 +125,8 @@ class Steps:
             if at_limit:
                 problem = f"the row was not finished after max_steps={options.max_steps} steps"
                 failed.append(Outcome(rows.request, error=Failure("INTERNAL", problem)))
+        for earlier in used:
+            earlier.free_if_mostly_used()
         return outcomes + failed
 
     def _finished(self, results: Mapping[str, Any], rows: int) -> list[bool]:

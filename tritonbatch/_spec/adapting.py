@@ -43,7 +43,7 @@ def joined(config: ModelConfig, inputs: Mapping[str, Input], options: Options) -
     def with_rows(tensor: TensorConfig) -> TensorConfig:
         first = int(options.join == "rows")
         # No config can say whether such an input may be padded, so it takes a declaration.
-        ragged = tensor.ragged or tensor.name in inputs
+        ragged = tensor.ragged or (tensor.name in inputs and _asks_for_padding(inputs[tensor.name]))
         dims, wire_dims = tensor.dims[first:], tensor.wire_dims[first:]
         return replace(tensor, dims=dims, wire_dims=wire_dims, ragged=ragged)
 
@@ -53,6 +53,14 @@ def joined(config: ModelConfig, inputs: Mapping[str, Input], options: Options) -
         inputs={name: with_rows(tensor) for name, tensor in config.inputs.items()},
         outputs={name: with_rows(tensor) for name, tensor in config.outputs.items()},
     )
+
+
+def _asks_for_padding(declared: Input) -> bool:
+    """A declaration that only sets limits or a default says nothing of padding."""
+    limits = declared.min_length or declared.max_length or declared.bounds
+    padding = (declared.mask, declared.lengths, declared.packed, declared.trim, declared.decode)
+    is_stated = any(padding) or declared.pad != 0 or declared.side == "left"
+    return is_stated or not (limits or declared.default is not None)
 
 
 def find_trims(config: ModelConfig, inputs: Mapping[str, Input]) -> list[Trim]:

@@ -55,6 +55,7 @@ class Signature:
         parameter_users: Sequence[str] = (),
         has_fan_out: bool = False,
         state: Mapping[str, State] | None = None,
+        has_fan_in: bool = False,
     ) -> None:
         if not isinstance(options, Options | None):
             raise ConfigError(f"options is {options!r}, expected tb.Options(...)")
@@ -107,6 +108,8 @@ class Signature:
 
         self.pads |= self.batched and any(field.axes for field in self.state)
         self.answers = {name: self._answer(name, makes_outputs) for name in config.outputs}
+        if has_fan_in:
+            self.answers |= self._declared_replies()
         self.results = None if makes_outputs or not config.inputs else self.answers
         if self.results is not None:
             _check_names("output", self.outputs, config.outputs)
@@ -251,6 +254,20 @@ class Signature:
             # A longer step might hold padding, which nothing says how to cut.
             dims = wire_dims = (1, *dims[1:])
         return OutputField(name, declared, tensor.dtype, dims, wire_dims, self.batched, per_step)
+
+    def _declared_replies(self) -> dict[str, OutputField]:
+        """On an output of the config, `dims=` and `flat=` describe what `fan_in` returns."""
+        replies = {}
+        for name, tensor in self.config.outputs.items():
+            declared = self.outputs.get(name, Output())
+            cuts = declared.like or declared.lengths or declared.counts
+            if (declared.flat or declared.dims is not None) and not cuts:
+                del self.outputs[name]
+                dims = tensor.dims if declared.dims is None else tuple(declared.dims)
+                if declared.flat and not self.adds_row_axis and self.options.join != "rows":
+                    dims = dims[1:]  # Its items take the place of the rows.
+                replies[name] = OutputField(name, Output(), tensor.dtype, dims, dims, self.batched)
+        return replies
 
     def _check_result(self, field: OutputField) -> None:
         name, like = field.name, field.declared.like

@@ -1,5 +1,6 @@
 """The state that a call has returned, kept whole and on the model's device until its next step."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -92,7 +93,25 @@ class Carried:
 
     def __init__(self, fields: Sequence[InputField], results: Mapping[str, Any], rows: int) -> None:
         self.rows = rows
+        # The rows whose next step has yet to run, by their index.
+        self.waiting: weakref.WeakValueDictionary[int, RowInputs] = weakref.WeakValueDictionary()
         self.columns = {field.name: _Column(field, results, rows) for field in fields}
+
+    def free_if_mostly_used(self) -> None:
+        """A few waiting rows get copies of their state, so that they do not keep all of it alive."""
+        waiting = list(self.waiting.values())
+        for each in waiting if 2 * len(waiting) <= self.rows else ():
+            results: dict[str, Any] = {}
+            for name, column in self.columns.items():
+                declared, length = column.field.declared, int(column.lengths[each.index])
+                results[name] = column.row(each.index)
+                if column.axis and declared.mask:
+                    results[declared.mask] = np.ones((1, length), bool)
+                elif column.axis and declared.lengths:
+                    results[declared.lengths] = np.array([length])
+            del self.waiting[each.index]
+            fields = [column.field for column in self.columns.values()]
+            each.carried, each.index = Carried(fields, results, 1), 0
 
     def sizes(self, index: int) -> tuple[int, ...]:
         return tuple(int(each.lengths[index]) for each in self.columns.values() if each.axis)
@@ -114,6 +133,7 @@ class RowInputs(Mapping[str, Any]):
         self.carried = carried
         self.index = index
         self.state_bytes = size
+        carried.waiting[index] = self
 
     def __getitem__(self, name: str) -> Any:
         column = self.carried.columns.get(name)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,14 @@ class RowDescriber:
         if isinstance(verdict, str):
             raise RequestError(verdict)
         return inputs, layout, verdict[1]
+
+    def check_used_up(self, given: Mapping[str, Sequence[Any]], made: Collection[str]) -> None:
+        """Applies the limits of each input that a hook was given and has not made again."""
+        for name in given.keys() - made:
+            declared = self._signature.inputs.get(name, _UNDECLARED)
+            if declared.min_length or declared.max_length or declared.bounds:
+                for row in given[name]:
+                    self.describe({name: row})
 
     def _array(self, name: str, value: Any) -> Array:
         spelt = self._signature.inputs.get(name, _UNDECLARED).dtype

@@ -47,6 +47,8 @@ def _typed(tensor: TensorConfig, value: Any) -> NDArray[Any]:
     value = _plain(value)
     if dtype.name == "UINT8" and isinstance(value, bytes):
         return np.frombuffer(value, np.uint8)  # A whole file.
+    if dtype.name == "UINT8" and isinstance(value, list):
+        value = [np.frombuffer(row, np.uint8) if isinstance(row, bytes) else row for row in value]
     try:
         array = np.asarray(value, dtype=object if dtype is BYTES else None)
     except ValueError:
@@ -170,12 +172,9 @@ def to_result(responses: Sequence[Arrays], config: ModelConfig, uneven: bool) ->
     for name in responses[0]:
         parts = [response[name] for response in responses]
         dims = config.outputs[name].wire_dims
-        if not all(part.ndim == 1 + len(dims) for part in parts):
-            result[name] = np.concatenate(
-                [np.atleast_1d(part) for part in parts]
-            )  # It has no rows.
-            continue
-        variable = uneven and -1 in dims
+        has_rows = all(part.ndim == 1 + len(dims) for part in parts)
+        parts = list(map(np.atleast_1d, parts))
+        variable = has_rows and uneven and -1 in dims
         if variable or len({part.shape[1:] for part in parts}) > 1:
             result[name] = [row for part in parts for row in part]
         else:

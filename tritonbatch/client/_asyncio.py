@@ -13,14 +13,13 @@ from .._spec.config import ModelConfig, SequencePlace
 from ._arrays import Arrays
 from ._protocols import (
     CHANNEL_OPTIONS,
-    STREAM_HEADERS,
     InferenceError,
     Message,
     from_status,
     is_final,
     timed_out,
 )
-from ._sequence import AsyncSequence
+from ._sequence import AsyncSequence, as_one_answer
 from ._settings import CONFIG_SECONDS, STALE_CONFIG_CODE, Priority, Settings
 
 
@@ -86,12 +85,15 @@ class AsyncClient(Settings):
             names = {"model_name": self._model, "model_version": self._version}
             yield names | message.arguments(self._protocol) | {"enable_empty_final_response": True}
 
-        headers = self._headers | STREAM_HEADERS
+        headers = self._headers | message.stream_headers()
         responses = self._client.stream_infer(only_request(), message.timeout, headers)
         try:
             result = None
             while result is None or not is_final(result):
                 result, error = await self._answer(anext(responses), None)
+                if message.place and (error or is_final(result)):
+                    # To cancel a request of a sequence, even an answered one, may end the sequence.
+                    await self._answer(anext(responses, None), None)
                 if error:
                     raise from_status(error.status(), error.message())
                 if found := message.read(result):
@@ -112,7 +114,11 @@ class AsyncClient(Settings):
         outputs: Sequence[str] | None = None,
     ) -> Any:
         config = self._config or await self._fetch_config()
-        return await self._infer(config, (inputs, None, timeout, parameters, outputs, place))
+        call = (inputs, None, timeout, parameters, outputs, place)
+        if not config.decoupled:
+            return await self._infer(config, call)
+        message = self._stream_message(config, *call)
+        return as_one_answer([each async for each in self._stream(message)])
 
     async def _infer(self, config: ModelConfig, call: tuple[Any, ...]) -> Any:
         messages, finish = self._prepare(config, *call)

@@ -19,7 +19,6 @@ from . import _sequence
 from ._arrays import Arrays
 from ._protocols import (
     CHANNEL_OPTIONS,
-    STREAM_HEADERS,
     WRONG_PORT,
     InferenceError,
     Message,
@@ -120,11 +119,12 @@ class Client(Settings):
     def _stream(self, message: Message) -> Generator[dict[str, Any], None, None]:
         arrived: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         client = self._connect()  # A client of tritonclient's has room for one stream only.
+        is_answered = False
         try:
             client.start_stream(
                 lambda result, error: arrived.put((result, error)),
                 message.timeout,
-                self._headers | STREAM_HEADERS,
+                self._headers | message.stream_headers(),
             )
             arguments = message.arguments(tritonclient.grpc)
             client.async_stream_infer(
@@ -133,15 +133,16 @@ class Client(Settings):
                 enable_empty_final_response=True,
                 **arguments,
             )
-            result = None
-            while result is None or not is_final(result):
+            while not is_answered:
                 result, error = arrived.get()
+                is_answered = bool(error) or is_final(result)
                 if error:
                     raise from_status(error.status(), error.message())
                 if found := message.read(result):
                     yield found
         finally:
-            client.stop_stream(cancel_requests=True)
+            # To cancel a request of a sequence, even an answered one, may end the sequence.
+            client.stop_stream(cancel_requests=not (is_answered and message.place))
             client.close()
 
     def sequence(self, sequence_id: int | str | None = None) -> _sequence.Sequence:
@@ -156,7 +157,11 @@ class Client(Settings):
         parameters: Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
     ) -> Any:
-        return self._infer(self._config, (inputs, None, timeout, parameters, outputs, place))
+        call = (inputs, None, timeout, parameters, outputs, place)
+        if not self._config.decoupled:
+            return self._infer(self._config, call)
+        message = self._stream_message(self._config, *call)
+        return _sequence.as_one_answer(list(self._stream(message)))
 
     def _connect(self) -> Any:
         return tritonclient.grpc.InferenceServerClient(

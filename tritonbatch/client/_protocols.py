@@ -131,6 +131,10 @@ class Message(NamedTuple):
     def headers(self) -> dict[str, str]:
         return {SEQUENCE_HEADER: quote(str(self.place.id))} if self.place else {}
 
+    def stream_headers(self) -> dict[str, str]:
+        # Triton would take a stream that it ends with an error for a cancelled sequence.
+        return self.headers() if self.place else STREAM_HEADERS
+
     def read(self, result: Any) -> Arrays:
         found = {name: result.as_numpy(name) for name in self.outputs}
         if (failure := found.pop(ERROR_OUTPUT, None)) is not None:

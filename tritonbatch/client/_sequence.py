@@ -5,8 +5,29 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._spec.config import DISCARD_PARAMETER, SequencePlace
+from .._spec.config import DISCARD_PARAMETER, ModelConfig, SequencePlace
 from ._protocols import InferenceError
+
+
+class _RandomId(int):
+    """An id that the user has left to the client. It has 63 bits, so that no two are the same."""
+
+
+def fitted(place: SequencePlace, config: ModelConfig) -> SequencePlace:
+    """The place, with a random id cut to the size of the model's control input for ids."""
+    controls = config.sequences.controls if config.sequences else ()
+    kinds = [each.tensor.dtype for each in controls if each.kind == "CORRID"]
+    if not isinstance(place.id, _RandomId):
+        return place
+    most = min((kind.range[1] for kind in kinds if kind.kind in "iu"), default=place.id)
+    return place._replace(id=(place.id - 1) % most + 1)
+
+
+def as_one_answer(responses: list[dict[str, Any]]) -> dict[str, Any]:
+    """A decoupled model's only response, or for each output the list of its values."""
+    if len(responses) <= 1:
+        return responses[0] if responses else {}
+    return {name: [each[name] for each in responses] for name in responses[0]}
 
 
 class _Calls:
@@ -16,17 +37,18 @@ class _Calls:
     """
 
     def __init__(self, call: Callable[..., Any], sequence_id: int | str | None) -> None:
-        self.id = secrets.randbelow(2**31 - 1) + 1 if sequence_id is None else sequence_id
+        random_id = _RandomId(secrets.randbelow(2**63 - 1) + 1)
+        self.id = random_id if sequence_id is None else sequence_id
         if not self.id or not isinstance(self.id, int | str):
             raise ValueError(f"the id is {self.id!r}, expected a number from 1 up, or some text")
         self._call = call
         self._last_inputs: Mapping[str, Any] | None = None
-        self._has_ended = False
+        self._has_started = self._has_ended = False
 
     def _place(self, last: bool) -> SequencePlace:
         if self._has_ended:
             raise ValueError("the sequence has ended, so it takes no further call")
-        return SequencePlace(self.id, self._last_inputs is None, last)
+        return SequencePlace(self.id, not self._has_started, last)
 
     @contextlib.contextmanager
     def _sending(self, inputs: Mapping[str, Any], last: bool) -> Any:
@@ -39,6 +61,7 @@ class _Calls:
         except (TypeError, ValueError):
             self._last_inputs, self._has_ended = before
             raise
+        self._has_started = True  # Until a call has succeeded, each one starts the sequence.
 
     def _farewell(self) -> dict[str, Any] | None:
         """Triton ends a sequence only with a request. This one is not computed."""
@@ -58,9 +81,8 @@ class Sequence(_Calls):
 
     def __exit__(self, *_: object) -> None:
         if farewell := self._farewell():
-            with contextlib.suppress(
-                InferenceError
-            ):  # The server will then end it when it is idle.
+            # If this fails, the server will end the sequence when it is idle.
+            with contextlib.suppress(InferenceError):
                 self.infer(**farewell)
 
 

@@ -10,6 +10,7 @@ from .._spec.config import ERROR_OUTPUT, LEVEL_PARAMETER, ModelConfig, SequenceP
 from .._spec.dtypes import INT64, is_count
 from ._arrays import Arrays, to_requests, to_result
 from ._protocols import Address, InferenceError, Message
+from ._sequence import fitted
 
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "headers")
 Priority = int | str | None
@@ -155,6 +156,7 @@ class Settings:
 
         names = [name for name in config.outputs if not wanted or name in (*wanted, ERROR_OUTPUT)]
         arrays = (request for requests, _ in samples for request in requests)
+        place = place and fitted(place, config)
         messages = [Message(config, each, names, level, timeout, sent, place) for each in arrays]
         if place and len(messages) != 1:
             raise ValueError(f"the inputs make {len(messages)} requests, expected 1 in a sequence")

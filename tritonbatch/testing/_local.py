@@ -163,6 +163,7 @@ class LocalModel:
         """A context manager whose `infer` calls share their state, as `Client.sequence` is."""
 
         def call(inputs: Mapping[str, Any], place: SequencePlace, **options: Any) -> Any:
+            place = _sequence.fitted(place, self._config)
             flags: dict[str, Any] = {"sequence_start": place.starts, "sequence_end": place.ends}
             return self.infer(Request(inputs, sequence_id=place.id, **flags, **options))
 

@@ -73,7 +73,11 @@ def serving_copy(model: Path, text: str, options: argparse.Namespace) -> Iterato
             if each.name != "config.pbtxt":
                 (folder / each.name).symlink_to(each)
         flags = ["--model-control-mode=explicit", "--load-model=*", "--exit-timeout-secs=2"]
-        flags.append("--disable-auto-complete-config")  # It would import the model twice.
+        sources = [
+            each for neighbour in folder.parent.iterdir() for each in neighbour.glob("*/*.py")
+        ]
+        if not any(b"auto_complete_config" in each.read_bytes() for each in sources):
+            flags.append("--disable-auto-complete-config")  # It imports each model twice.
         with Server(folder.parent, flags=flags, supply_strategy=True) as server:
             try:
                 yield Rig(server, folder, text, options)

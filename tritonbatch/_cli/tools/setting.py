@@ -22,6 +22,7 @@ class Setting(NamedTuple):
     torch_threads: int
     max_rows: int
     max_elements: int
+    has_dynamic_batching: bool = True
 
     @classmethod
     def of(cls, text: str) -> "Setting":
@@ -32,10 +33,13 @@ class Setting(NamedTuple):
             config.dynamic_batching.max_queue_delay_microseconds,
             next((group.count for group in config.instance_group), 0) or 1,
             *(int(values[key]) if values.get(key, "").isdecimal() else 0 for key in _PARAMETERS),
+            config.HasField("dynamic_batching"),
         )
 
     def __str__(self) -> str:
-        words = [f"batch {self.max_batch_size}", f"delay {self.delay_microseconds / 1000:g} ms"]
+        delay = f"delay {self.delay_microseconds / 1000:g} ms"
+        words = [f"batch {self.max_batch_size}"]
+        words.append(delay if self.has_dynamic_batching else "no dynamic_batching")
         words.append(f"instances {self.instances}")
         return ", ".join(words + [f"{k} {v}" for k in _PARAMETERS if (v := getattr(self, k))])
 
@@ -52,6 +56,9 @@ def rewritten(text: str, setting: Setting) -> str:
             text = _replaced(text, pattern, str(value)) or _appended(text, line)
         elif key == "max_batch_size":
             text = _replaced(text, rf"\bmax_batch_size{_NUMBER}", str(value)) or text
+        elif key == "has_dynamic_batching":
+            if not Setting.of(text).has_dynamic_batching:  # A delay may have brought the block.
+                text = _appended(text, "dynamic_batching { }")
         elif key == "instances":
             text = _set_in_block(text, "instance_group", "count", value)
         else:
@@ -91,12 +98,17 @@ def _appended(text: str, line: str) -> str:
 
 
 def choices(
-    config: Mapping[str, Any], p95_ms: float, cores: int, row_elements: int, is_ours: bool
+    config: Mapping[str, Any],
+    p95_ms: float,
+    cores: int,
+    row_elements: int,
+    is_ours: bool,
+    least_rows: int = 1,
 ) -> list[list[dict[str, int]]]:
     """For each thing that can be tuned in this model, the changes to try. The weightiest is first.
 
     `cores` is 0 for a model on a GPU. `row_elements` is the size of the largest row in the samples,
-    or 0 if that is not known.
+    or 0 if that is not known. `least_rows` is the most rows that a sample has.
     """
     found: list[list[dict[str, int]]] = []
     if len(config.get("instance_group", ())) <= 1:
@@ -107,9 +119,13 @@ def choices(
         else:
             found.append([{"instances": n} for n in (1, 2, 3)])
     if config.get("max_batch_size") and "sequence_batching" not in config:
-        found.append([{"max_batch_size": rows} for rows in (8, 32, 128)])
+        if "dynamic_batching" not in config:
+            found.insert(0, [{"has_dynamic_batching": True}])
+        found.append([{"max_batch_size": rows} for rows in (8, 32, 128) if rows >= least_rows])
         delays = [0, *(int(float(f"{p95_ms * 1000 * share:.1g}")) for share in (0.02, 0.2))]
-        found.append([{"delay_microseconds": delay} for delay in delays])
+        found.append(
+            [{"delay_microseconds": each, "has_dynamic_batching": True} for each in delays]
+        )
         if is_ours:
             budgets = [{"max_rows": 16}]
             if row_elements:
