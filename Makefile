@@ -23,9 +23,12 @@ demo: install
 
 # Many tests spend their time waiting for a server, so there are more workers than cores.
 WORKERS ?= 3
-PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile
+# Idle threads of torch and NumPy must then sleep, not spin.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
+# Hundreds of processes import the package, so it is compiled once for all of them.
 test: lint
+	$(BIN)/python -m compileall -q tritonbatch
 	$(PYTEST) --ignore tests/hosts --ignore tests/replicas
 
 lint: install

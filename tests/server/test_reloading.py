@@ -9,7 +9,7 @@ from harness import SERVER_FLAGS, Served, Triton, model_files, until
 from tritonbatch._cli.tools.server import Server
 
 BODY = """
-options = tb.Options(scheduler=%r)
+options = tb.Options(scheduler=%r, arrays=%r)
 def predict(self, batch):
     return {"y": batch["x"] + 0.25}
 """
@@ -23,8 +23,8 @@ def workers(model):
     return {each.labels["worker"] for each in model.metrics()}
 
 
-@pytest.mark.parametrize("scheduler", ["inline", "preemptive"])
-def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, scheduler):
+@pytest.mark.parametrize("options", [("inline", "torch"), ("preemptive", "numpy")], ids=str)
+def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, options):
     def call(first):
         for value in range(first, 2**20, 6):
             fractions.add(model.infer({"x": [value]})["y"].item() - value)
@@ -38,7 +38,7 @@ def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, scheduler):
 
     fractions, enough = set(), threading.Event()
     group = "instance_group { kind: KIND_CPU count: 1 }"
-    files = model_files("x FP64 [1]", "y FP64 [1]", BODY % scheduler, batching="", extra=group)
+    files = model_files("x FP64 [1]", "y FP64 [1]", BODY % options, batching="", extra=group)
     flags = [*SERVER_FLAGS, "--exit-timeout-secs=18"]
     with Server(tmp_path, flags=flags) as server, ThreadPoolExecutor(6) as pool:
         triton = Triton(server)

@@ -1,11 +1,8 @@
 """Calls that crash a real Triton or leak data, and that the library must never make."""
 
 import os
-import site
 import subprocess
 import sys
-import sysconfig
-import venv
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -179,22 +176,13 @@ def test_a_request_without_rows_and_unprintable_errors_fail_alone(served):
 
 @pytest.fixture(scope="module")
 def numpy2(tmp_path_factory, release):
-    """A server whose models run in an environment with NumPy 2, and this one's other packages."""
-    home = ROOT / "build" / "numpy2-{}.{}".format(*sys.version_info)
-    packages = sysconfig.get_path(
-        "purelib",
-        "venv" if "venv" in sysconfig.get_scheme_names() else "posix_prefix",
-        {"base": home},
-    )
-    if not (home / "complete").exists():
-        venv.create(home, clear=True, symlinks=True)
+    """A server whose models find NumPy 2 first, and then this environment's other packages."""
+    packages = ROOT / "build" / "numpy2-{}.{}".format(*sys.version_info)
+    if not (packages / "numpy").exists():
         install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", packages]
         subprocess.run([*install, "numpy>=2"], check=True)
-        (home / "complete").touch()
-    with open(os.path.join(packages, "shared.pth"), "w") as file:
-        print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})", file=file)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "executable", str(home / "bin" / "python"))
+        patch.setenv("PYTHONPATH", str(packages), prepend=os.pathsep)
         server = servers.Server(tmp_path_factory.mktemp("numpy2"), flags=SERVER_FLAGS).__enter__()
     yield Triton(server)
     server.__exit__()

@@ -94,8 +94,9 @@ def test_the_strategy_exports_its_hooks_alone_and_needs_only_old_system_librarie
 def test_a_manylinux_wheel_built_without_nvcc_serves_where_there_is_no_compiler(
     tmp_path, monkeypatch
 ):
+    quick = {"TRITONBATCH_CUDA": "OFF", "SKBUILD_CMAKE_BUILD_TYPE": "None"}  # Not optimised.
     make = ["make", "--assume-old=install", "wheel", f"VENV={sys.prefix}", f"DIST={tmp_path}/dist"]
-    subprocess.run(make, cwd=ROOT, env=os.environ | {"TRITONBATCH_CUDA": "OFF"}, check=True)
+    subprocess.run(make, cwd=ROOT, env=os.environ | quick, check=True)
     (wheel,) = tmp_path.glob("dist/*")
     assert "manylinux_2_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
@@ -106,6 +107,7 @@ def test_a_manylinux_wheel_built_without_nvcc_serves_where_there_is_no_compiler(
 
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
+    (home / "bin" / "bash").symlink_to(shutil.which("bash"))  # Triton starts a model through it.
     monkeypatch.setenv("PATH", str(home / "bin"))
     assert not any(map(shutil.which, ("cc", "c++", "gcc", "g++", "nvcc", "cmake")))
     python = home / "bin" / "python"

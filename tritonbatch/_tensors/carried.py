@@ -98,7 +98,7 @@ class Carried:
         self.columns = {field.name: _Column(field, results, rows) for field in fields}
 
     def free_if_mostly_used(self) -> None:
-        """A few waiting rows get copies of their state, so that they do not keep all of it alive."""
+        """A few waiting rows get copies of their state, so that the rest of it can be freed."""
         waiting = list(self.waiting.values())
         for each in waiting if 2 * len(waiting) <= self.rows else ():
             results: dict[str, Any] = {}

@@ -16,6 +16,7 @@ import sysconfig
 import tempfile
 import threading
 import time
+import venv
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -63,27 +64,34 @@ def _own_libpython() -> dict[str, str]:
     return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {own}".strip()}
 
 
-def _start_up_code() -> str:
-    """Goes before the first module that a model's process imports.
+def _python_for_models(scratch: Path) -> Path:
+    """Makes an environment that only runs start-up code, and returns its folder of programs.
 
     The embedded server starts Python in isolation: in the ASCII locale, and blind to PYTHONPATH and
-    to the user's own packages. This makes it see what `tritonbatch check` sees.
+    to the user's own packages. The code makes it see what `tritonbatch check` sees.
     """
-    first = [
-        os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each
-    ]
+    listed = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    first = [os.path.abspath(each) for each in listed if each]
     user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    return (
+    home = scratch / "python"
+    venv.create(home, symlinks=True)
+    (packages,) = home.glob("lib/*/site-packages")
+    (packages / "start_up.pth").write_text("import _tritonbatch_start_up\n")
+    (packages / "_tritonbatch_start_up.py").write_text(
         "import locale, site, sys\n"
+        f"sys.prefix, sys.exec_prefix = {sys.prefix!a}, {sys.exec_prefix!a}\n"
+        f"sys.executable = {sys.executable!a}\n"
         f"sys.path[:0] = {first!a}\n"
-        f"list(map(site.addsitedir, {user!a}))\n"
+        f"list(map(site.addsitedir, {[*user, *site.getsitepackages()]!a}))\n"
         "locale.setlocale(locale.LC_CTYPE, 'C.UTF-8')\n"
         "sys.stdout.reconfigure(encoding='utf-8', line_buffering=True)\n"
         "sys.stderr.reconfigure(encoding='utf-8', errors='backslashreplace')\n"
     )
+    return home / "bin"
 
 
 def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
+    programs = [str(Path(sys.executable).parent)]
     if found := shutil.which("tritonserver"):
         command, environment = [found], dict(os.environ)
     else:
@@ -101,17 +109,13 @@ def _command(scratch: Path) -> tuple[list[str], dict[str, str]]:
         backend = scratch / "backends" / "python"
         backend.mkdir(parents=True)
         for file in (stub, *(home / "backends" / "python").glob("*triton_python*")):
-            if file.suffix == ".py":
-                (backend / file.name).write_text(_start_up_code() + file.read_text())
-            else:
-                (backend / file.name).symlink_to(file)
+            (backend / file.name).symlink_to(file)
+        programs.insert(0, str(_python_for_models(scratch)))
         command = [str(home / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"]
         environment = with_library_path([sysconfig.get_config_var("LIBDIR"), *embedded_libraries()])
         environment |= _own_libpython()
     # A model's process takes its packages from the first python3 on PATH.
-    environment["PATH"] = os.pathsep.join(
-        [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
-    )
+    environment["PATH"] = os.pathsep.join([*programs, os.environ.get("PATH", "")])
     return command, environment
 
 

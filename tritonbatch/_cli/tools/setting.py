@@ -28,12 +28,17 @@ class Setting(NamedTuple):
     def of(cls, text: str) -> "Setting":
         config = text_format.Parse(text, model_config_pb2.ModelConfig())
         values = {key: each.string_value.strip() for key, each in config.parameters.items()}
+        threads, rows, elements = (
+            int(values[key]) if values.get(key, "").isdecimal() else 0 for key in _PARAMETERS
+        )
         return cls(
-            config.max_batch_size,
-            config.dynamic_batching.max_queue_delay_microseconds,
-            next((group.count for group in config.instance_group), 0) or 1,
-            *(int(values[key]) if values.get(key, "").isdecimal() else 0 for key in _PARAMETERS),
-            config.HasField("dynamic_batching"),
+            max_batch_size=config.max_batch_size,
+            delay_microseconds=config.dynamic_batching.max_queue_delay_microseconds,
+            instances=next((group.count for group in config.instance_group), 0) or 1,
+            torch_threads=threads,
+            max_rows=rows,
+            max_elements=elements,
+            has_dynamic_batching=config.HasField("dynamic_batching"),
         )
 
     def __str__(self) -> str:

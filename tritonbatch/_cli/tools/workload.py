@@ -1,6 +1,7 @@
 """What `bench` and `tune` share: a repository for the models, and the input that they get."""
 
 import argparse
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -90,5 +91,5 @@ def prepare_load(
         )
         raise ToolError(f"model '{model}': {error}{advice if made else ''}") from None
     file = write_input(path, requests, config)
-    traits = {"streams": config.decoupled, "has_levels": config.levels > 1}
-    return Load(url, model, file, 1, **(traits | connection)), requests
+    load = Load(url, model, file, 1, streams=config.decoupled, **connection)
+    return dataclasses.replace(load, has_levels=config.levels > 1), requests
