@@ -52,7 +52,8 @@ def test_halving_finds_each_culprit_and_tells_it_nothing_of_others(deploy):
     failed(results[6], "INTERNAL", "SystemExit")
     mark = results[1].message.split("see ")[1].split(" in")[0]
     until(lambda: mark in model.log() and "model.py saw [[13]]" in model.log())
-    assert all(result.code == "INTERNAL" for result in send(model, 13, 13, 13))
+    for result in send(model, 13, 13, 13):
+        failed(result, "INTERNAL")
     same(send(model, 5)[0]["y"], [[5]])
 
 
@@ -64,7 +65,8 @@ def test_one_culprit_costs_two_calls_for_each_halving(local):
 
 def test_retries_are_bounded(local):
     model = fussy(local, "max_retries=6")
-    assert all(result.code == "INTERNAL" for result in send(model, *[13] * 64))
+    for result in send(model, *[13] * 64):
+        failed(result, "INTERNAL")
     assert len(model.calls()) == 7
 
 
