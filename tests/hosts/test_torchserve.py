@@ -72,8 +72,8 @@ def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("torchserve")
     models = {}
     for name, page in HOST_PAGES.items():
-        write_files(page, home / name)
-        models[name] = [home / name / "handler.py"]
+        write_files(page, home / "pages" / name)
+        models[name] = [home / "pages" / name / "handler.py"]
     for name, script in SCRIPTS.items():
         models[name] = [home / f"{name}.py"]
         head = HEAD.format(calls=str(home / "calls"))
