@@ -216,7 +216,7 @@ def test_a_stream_sends_each_step_as_it_comes_and_ends_once(stream):
         got = []
         with pytest.raises(InferenceError) as caught:
             got.extend(responses({"start": start}))
-        failed(caught.value, "INTERNAL" if is_before("24.08") else code, words)
+        failed(caught.value, code, words)
         assert len(got) == steps
 
 

@@ -16,6 +16,7 @@ from ._protocols import (
     InferenceError,
     Message,
     from_status,
+    from_stream,
     is_final,
     timed_out,
 )
@@ -85,7 +86,7 @@ class AsyncClient(Settings):
             names = {"model_name": self._model, "model_version": self._version}
             yield names | message.arguments(self._protocol) | {"enable_empty_final_response": True}
 
-        headers = self._headers | message.stream_headers()
+        headers = self._headers | message.headers()
         responses = self._client.stream_infer(only_request(), message.timeout, headers)
         try:
             result = None
@@ -95,7 +96,7 @@ class AsyncClient(Settings):
                     # To cancel a request of a sequence, even an answered one, may end the sequence.
                     await self._answer(anext(responses, None), None)
                 if error:
-                    raise from_status(error.status(), error.message())
+                    raise from_stream(error.status(), error.message())
                 if found := message.read(result):
                     yield found
         finally:

@@ -23,6 +23,7 @@ from ._protocols import (
     InferenceError,
     Message,
     from_status,
+    from_stream,
     is_final,
     timed_out,
 )
@@ -124,7 +125,7 @@ class Client(Settings):
             client.start_stream(
                 lambda result, error: arrived.put((result, error)),
                 message.timeout,
-                self._headers | message.stream_headers(),
+                self._headers | message.headers(),
             )
             arguments = message.arguments(tritonclient.grpc)
             client.async_stream_infer(
@@ -137,7 +138,7 @@ class Client(Settings):
                 result, error = arrived.get()
                 is_answered = bool(error) or is_final(result)
                 if error:
-                    raise from_status(error.status(), error.message())
+                    raise from_stream(error.status(), error.message())
                 if found := message.read(result):
                     yield found
         finally:

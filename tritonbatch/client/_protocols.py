@@ -29,9 +29,6 @@ CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", 2**31 - 1),
 ]
 
-# This has Triton end a stream with the code of its error, which it would otherwise drop.
-STREAM_HEADERS = {"triton_grpc_error": "true"}
-
 # A proxy cannot read the id in a request's body. It keeps a sequence on one replica by this header.
 SEQUENCE_HEADER = "sequence-id"
 
@@ -48,6 +45,7 @@ class InferenceError(Exception):
     """
 
     def __init__(self, code: str, message: str) -> None:
+        message = message.removeprefix(f"{code}: ")
         super().__init__(code, message)
         self.code = code
         self.message = message
@@ -65,6 +63,18 @@ def from_status(status: object, message: str) -> InferenceError:
             message += WRONG_PORT
         return InferenceError(_GRPC_CODES.get(name, name), message)
     return InferenceError(_HTTP_CODES.get(name, "INTERNAL"), message)
+
+
+def from_stream(status: object, message: str) -> InferenceError:
+    """An error within a stream has no status, so a model that takes steps puts its code first.
+
+    Triton's header `triton_grpc_error` would bring the status, but with it an error now and then
+    crashes Triton 24.10.
+    """
+    code = message.partition(": ")[0]
+    if status is None and code in ("INVALID_ARG", "UNAVAILABLE", "CANCELLED"):
+        return InferenceError(code, message)
+    return from_status(status, message)
 
 
 def timed_out(seconds: float | None) -> InferenceError:
@@ -130,10 +140,6 @@ class Message(NamedTuple):
 
     def headers(self) -> dict[str, str]:
         return {SEQUENCE_HEADER: quote(str(self.place.id))} if self.place else {}
-
-    def stream_headers(self) -> dict[str, str]:
-        # Triton would take a stream that it ends with an error for a cancelled sequence.
-        return self.headers() if self.place else STREAM_HEADERS
 
     def read(self, result: Any) -> Arrays:
         found = {name: result.as_numpy(name) for name in self.outputs}

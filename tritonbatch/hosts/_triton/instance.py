@@ -63,6 +63,7 @@ class Instance:
         log = ServerLog(config.name)
         self._wire = wire = Wire(config, log, _strategy.is_active(*self._place))
         self.engine = engine = Engine(definition, wire.server(), log)
+        wire.names_codes = bool(config.decoupled and engine.steps)
         options, hooks = engine.signature.options, definition.hooks
         self._reads_parameters = bool(
             config.levels

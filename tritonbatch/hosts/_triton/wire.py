@@ -100,6 +100,7 @@ class Tensors:
 
 class Wire:
     def __init__(self, config: ModelConfig, log: ServerLog, has_strategy: bool) -> None:
+        self.names_codes = False  # Whether errors start with their code, which a stream would drop.
         self._has_strategy = has_strategy
         self._backend = backend()
         self._config = config
@@ -232,7 +233,8 @@ class Wire:
     def error(self, failure: Failure) -> Any:
         """Always a new TritonError: one that is shared by two responses crashes the server."""
         kind = self._backend.TritonError
-        error = kind(_printable(failure.message), getattr(kind, failure.code))
+        message = f"{failure.code}: " * self.names_codes + failure.message
+        error = kind(_printable(message), getattr(kind, failure.code))
         return self._backend.InferenceResponse(output_tensors=[], error=error)
 
     def send(self, outcome: Outcome) -> None:
