@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import psutil
 import tritonclient.grpc as triton
 
 from tritonbatch._cli.tools.server import Server
@@ -109,7 +110,9 @@ class Soak:
     def _reload(self, model: str) -> None:
         (self._server.repository / model / "1" / "model.py").touch()
         self._grpc.load_model(model)
-        time.sleep(3)  # The old instance takes a moment to end.
+        server, deadline = psutil.Process(self._server.process.pid), time.monotonic() + 60
+        while len(server.children()) > len(KEPT + RELOADED) and time.monotonic() < deadline:
+            time.sleep(0.1)  # The old instance takes a moment to end.
         self.reloads += 1
 
     def _judge(self, reply: Reply) -> None:
