@@ -228,7 +228,7 @@ def test_waits_count_from_when_the_strategy_first_saw_the_request(triton, schedu
     assert model.calls() == [{"priority_level": 2}, {"priority_level": 3}]
     name = "tritonbatch_wait_seconds_total"
     (wait,) = until(lambda: [s.value for s in model.metrics() if s.name == name and s.value])
-    assert wait >= 0.25
+    assert wait >= 0.15  # This is most of the delay. The strategy sees it a moment after Triton.
     assert f"{model.name}: without the batch strategy" not in model.log()
     triton.control.unload_model(model.name)
 

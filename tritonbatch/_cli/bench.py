@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._errors import ToolError
-from .tools.server import Server, logged_error
+from .tools.server import Server, explaining_errors
 from .tools.workload import add_input_flags, check_input_flags, link_models, prepare_load
 
 if TYPE_CHECKING:
@@ -121,11 +121,8 @@ def _serving(
     repository = scratch / "repository"
     link_models(folders, repository)
     print("Starting Triton ...", file=sys.stderr, flush=True)
-    with Server(repository, supply_strategy=True) as server:
-        try:
-            yield server.url("grpc"), server.url("metrics"), names
-        except ToolError as error:
-            raise ToolError(logged_error(str(error), server.log)[0]) from None
+    with explaining_errors(Server(repository, supply_strategy=True)) as server:
+        yield server.url("grpc"), server.url("metrics"), names
 
 
 class _CallWatcher:

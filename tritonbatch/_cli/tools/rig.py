@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 from ..._errors import ToolError
 from . import perf_analyzer
 from .search import Point
-from .server import Server, logged_error
+from .server import Server, explaining_errors
 from .setting import Setting, rewritten
 from .workload import link_models, prepare_load
 
@@ -78,8 +78,5 @@ def serving_copy(model: Path, text: str, options: argparse.Namespace) -> Iterato
         ]
         if not any(b"auto_complete_config" in each.read_bytes() for each in sources):
             flags.append("--disable-auto-complete-config")  # It imports each model twice.
-        with Server(folder.parent, flags=flags, supply_strategy=True) as server:
-            try:
-                yield Rig(server, folder, text, options)
-            except ToolError as error:
-                raise ToolError(logged_error(str(error), server.log)[0]) from None
+        with explaining_errors(Server(folder.parent, flags=flags, supply_strategy=True)) as server:
+            yield Rig(server, folder, text, options)

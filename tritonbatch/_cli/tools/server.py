@@ -312,6 +312,16 @@ def explain(log: str) -> str:
     return "\n  ".join(["the server did not start:", *dict.fromkeys(reasons)])
 
 
+@contextlib.contextmanager
+def explaining_errors(server: Server) -> Iterator[Server]:
+    """Runs the server. An error is looked up in its log, which is whole only once it has ended."""
+    try:
+        with server:
+            yield server
+    except ToolError as error:
+        raise ToolError(logged_error(str(error), server.log)[0]) from None
+
+
 def logged_error(message: str, log: str) -> tuple[str, str]:
     """A client's message with each pointer to the log replaced by what stands there, and the
     traceback that goes with the first."""
