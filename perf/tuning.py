@@ -10,13 +10,14 @@ from tritonbatch._cli import tune
 from tritonbatch._cli.tools.rig import Rig, serving_copy
 from tritonbatch._cli.tools.search import Point, Search
 from tritonbatch._cli.tools.setting import Setting
+from tritonbatch._cli.tools.workload import DEFAULT_LENGTHS
 from tritonbatch.testing._pbtxt import ConfigFile, read_config
 
 from .rounds import Figure, interleave, progress, sized
 from .serving import EXAMPLES
 
 LATENCIES_MS = {"tiny": 20, "embed": 300}
-INPUT = argparse.Namespace(samples=None, lengths="lognormal:3.2,1.0,3,256")
+INPUT = argparse.Namespace(samples=None, lengths=DEFAULT_LENGTHS)
 TIME_LIMIT = 300  # The command's default.
 
 

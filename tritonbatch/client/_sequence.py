@@ -15,10 +15,10 @@ class _RandomId(int):
 
 def fitted(place: SequencePlace, config: ModelConfig) -> SequencePlace:
     """The place, with a random id cut to the size of the model's control input for ids."""
-    controls = config.sequences.controls if config.sequences else ()
-    kinds = [each.tensor.dtype for each in controls if each.kind == "CORRID"]
     if not isinstance(place.id, _RandomId):
         return place
+    controls = config.sequences.controls if config.sequences else ()
+    kinds = [each.tensor.dtype for each in controls if each.kind == "CORRID"]
     most = min((kind.range[1] for kind in kinds if kind.kind in "iu"), default=place.id)
     return place._replace(id=(place.id - 1) % most + 1)
 

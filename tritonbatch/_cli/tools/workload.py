@@ -1,7 +1,6 @@
 """What `bench` and `tune` share: a repository for the models, and the input that they get."""
 
 import argparse
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,12 +10,14 @@ from ..._errors import ToolError
 if TYPE_CHECKING:
     from .perf_analyzer import Load
 
+DEFAULT_LENGTHS = "lognormal:3.2,1.0,3,256"
+
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--lengths",
-        default="lognormal:3.2,1.0,3,256",
+        default=DEFAULT_LENGTHS,
         help="sizes of generated input: N, uniform:LOW,HIGH or lognormal:MEAN,SIGMA,LOW,HIGH "
         "(default: %(default)s)",
     )
@@ -91,5 +92,6 @@ def prepare_load(
         )
         raise ToolError(f"model '{model}': {error}{advice if made else ''}") from None
     file = write_input(path, requests, config)
-    load = Load(url, model, file, 1, streams=config.decoupled, **connection)
-    return dataclasses.replace(load, has_levels=config.levels > 1), requests
+    has_levels = config.levels > 1
+    load = Load(url, model, file, 1, streams=config.decoupled, has_levels=has_levels, **connection)
+    return load, requests
