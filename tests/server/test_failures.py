@@ -57,6 +57,15 @@ def test_halving_finds_each_culprit_and_tells_it_nothing_of_others(deploy):
     same(send(model, 5)[0]["y"], [[5]])
 
 
+def test_an_error_s_text_arrives_whole_even_if_it_starts_with_a_code(deploy):
+    body = """
+    options = tb.Options(arrays="numpy")
+    def predict(self, batch): raise tb.RequestError("INVALID_ARG: mine")
+    """
+    (refused,) = deploy("x INT64 [1]", "y INT64 [1]", body, batching="").execute([{"x": 1}])
+    assert refused.message == "INVALID_ARG: mine"
+
+
 def test_one_culprit_costs_two_calls_for_each_halving(local):
     model = fussy(local)
     assert sum(isinstance(result, dict) for result in send(model, 13, *[1] * 63)) == 63

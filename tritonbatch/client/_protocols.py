@@ -45,7 +45,6 @@ class InferenceError(Exception):
     """
 
     def __init__(self, code: str, message: str) -> None:
-        message = message.removeprefix(f"{code}: ")
         super().__init__(code, message)
         self.code = code
         self.message = message
@@ -71,9 +70,9 @@ def from_stream(status: object, message: str) -> InferenceError:
     Triton's header `triton_grpc_error` would bring the status, but with it an error now and then
     crashes Triton 24.10.
     """
-    code = message.partition(": ")[0]
-    if status is None and code in ("INVALID_ARG", "UNAVAILABLE", "CANCELLED"):
-        return InferenceError(code, message)
+    code, _, text = message.partition(": ")
+    if status is None and code in ("INVALID_ARG", "UNAVAILABLE", "CANCELLED", "INTERNAL"):
+        return InferenceError(code, text)
     return from_status(status, message)
 
 

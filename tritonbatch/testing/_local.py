@@ -264,7 +264,9 @@ class LocalModel:
 
     def _arrays(self, response: _backend.InferenceResponse) -> Arrays:
         if error := response.error():
-            raise InferenceError(error.code(), error.message())
+            # In a stream the code comes first in the text, where a client takes it off again.
+            prefix = f"{error.code()}: " if self._config.decoupled else ""
+            raise InferenceError(error.code(), error.message().removeprefix(prefix))
         outputs = {}
         rows = int(self._config.max_batch_size > 0)
         for each in response.output_tensors():
