@@ -62,7 +62,7 @@ def test_a_failed_load_is_explained_in_a_few_lines(command, tmp_path, config, so
     assert all(word in text for word in words), text
 
 
-def test_mistakes_are_named(command, tmp_path):
+def test_mistakes_are_named(command, tmp_path, monkeypatch):
     assert "not a folder" in command("serve", "nowhere")[1]
     assert (
         "Serve the folder that holds it" in command("serve", write_model(tmp_path / "m", *PLAIN))[1]
@@ -71,6 +71,8 @@ def test_mistakes_are_named(command, tmp_path):
         status, text = command("serve", ".", *port_flags(), "--grpc-port", taken.getsockname()[1])
     assert (status, "--grpc-port" in text) == (1, True)
     assert "no-such-flag" in command("serve", ".", *port_flags(), "--no-such-flag")[1]
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "no bash on PATH" in command("serve", ".", *port_flags())[1]
 
 
 @pytest.fixture

@@ -221,6 +221,8 @@ class Server:
             raise ToolError(
                 f"{self.repository} is one model. Serve the folder that holds it: {parent}"
             )
+        if not shutil.which("bash"):
+            raise ToolError("there is no bash on PATH, and Triton starts each Python model with it")
         for service, address in self._listeners():
             try:
                 family = socket.AF_INET6 if ":" in address else socket.AF_INET
