@@ -103,6 +103,7 @@ def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):
     changed = read_config(model).text
     assert (model / "config.pbtxt").read_bytes() == changed.replace("\n", "\r\n").encode()
     assert Setting.of(changed) != Setting.of(files[0])
+    assert "torch_threads" not in text
     for line in set(changed.splitlines()) - set(files[0].splitlines()):
         assert f"+ {line}" in text
     assert (tmp_path / "tune/latency.png").read_bytes().startswith(b"\x89PNG")

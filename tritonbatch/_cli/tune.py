@@ -10,6 +10,7 @@ import argparse
 import difflib
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -65,13 +66,15 @@ def choices_for(config: "ConfigFile", rig: "Rig", p95_ms: float) -> list[list[di
 
     kinds = {group.get("kind") for group in config.config.get("instance_group", ())}
     on_gpu = "KIND_GPU" in kinds or ("KIND_CPU" not in kinds and Path("/dev/nvidiactl").exists())
+    sources = (each.read_bytes() for each in config.path.parent.glob("[0-9]*/*.py"))
+    takes_numpy = any(re.search(rb"""arrays\s*=\s*["']numpy""", each) for each in sources)
     arrays = [array for request in rig.requests for array in request.values()]
     # What a file or a text decodes to cannot be told from the samples.
     is_raw = any(array.dtype in (object, "uint8") for array in arrays)
     return choices(
         config.config,
         p95_ms,
-        0 if on_gpu else _cores(),
+        0 if on_gpu or takes_numpy else _cores(),
         0 if is_raw else max(math.prod(array.shape[1:]) for array in arrays),
         any(map(imports_tritonbatch, strategy.version_folders(config.path.parent))),
         max(len(array) for array in arrays if array.ndim)

@@ -61,10 +61,7 @@ class ConfigFile:
 
     def line_of(self, *words: str) -> int:
         """Where the last word first stands after the others, as a key or a quoted name."""
-        bare = re.sub(
-            r"\"[^\"\n]*\"|#.*", lambda m: m[0] if m[0][0] == '"' else " " * len(m[0]), self.text
-        )
-        at = None
+        bare, at = without_comments(self.text), None
         for word in words:
             found = re.compile(rf"(?<![\w.-]){re.escape(word)}(?![\w.-])").search(bare, at or 0)
             at = found.end() if found else at
@@ -75,6 +72,12 @@ class SyntaxProblem(ToolError):
     def __init__(self, path: Path, finding: Finding) -> None:
         super().__init__(f"{path}:{finding.line}: {finding.problem}")
         self.finding = finding
+
+
+def without_comments(text: str) -> str:
+    """The config with spaces in place of its comments, so that all else keeps its position."""
+    strings_and_comments = r""""[^"\n]*"|'[^'\n]*'|#.*"""
+    return re.sub(strings_and_comments, lambda m: m[0] if m[0][0] != "#" else " " * len(m[0]), text)
 
 
 def decode_text(raw: bytes) -> tuple[str, str]:

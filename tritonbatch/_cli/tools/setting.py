@@ -8,6 +8,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from ..._errors import ToolError
+from ...testing._pbtxt import without_comments
 
 _PARAMETERS = ("torch_threads", "max_rows", "max_elements")
 _NUMBER = r"\s*:\s*(\w+)"
@@ -90,9 +91,7 @@ def _set_in_block(text: str, block: str, key: str, value: int) -> str:
 
 def _replaced(text: str, pattern: str, new: str) -> str | None:
     """Replaces the pattern's group at its first match outside the comments."""
-    strings_and_comments = r""""[^"\n]*"|'[^'\n]*'|#.*"""
-    bare = re.sub(strings_and_comments, lambda m: m[0] if m[0][0] != "#" else " " * len(m[0]), text)
-    if not (found := re.search(pattern, bare)):
+    if not (found := re.search(pattern, without_comments(text))):
         return None
     rest = text[found.end(1) :]
     return text[: found.start(1)] + (new.rstrip() if rest[:1].isspace() else new) + rest
@@ -112,8 +111,8 @@ def choices(
 ) -> list[list[dict[str, int]]]:
     """For each thing that can be tuned in this model, the changes to try. The weightiest is first.
 
-    `cores` is 0 for a model on a GPU. `row_elements` is the size of the largest row in the samples,
-    or 0 if that is not known. `least_rows` is the most rows that a sample has.
+    `cores` is 0 unless torch computes on the CPU. `row_elements` is the size of the largest row in
+    the samples, or 0 if that is not known. `least_rows` is the most rows that a sample has.
     """
     found: list[list[dict[str, int]]] = []
     if len(config.get("instance_group", ())) <= 1:

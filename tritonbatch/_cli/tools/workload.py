@@ -78,10 +78,10 @@ def prepare_load(
             by_size = sorted(requests, key=lambda each: sum(array.size for array in each.values()))
             for level in levels:
                 for request in (by_size[0], by_size[-1]):
-                    if config.sequences and not config.decoupled:
+                    if config.sequences:
                         with client.sequence() as sequence:
                             sequence.infer(request, last=True)
-                    elif not config.sequences:
+                    else:
                         list(client.stream(request, level))
             if ERROR_OUTPUT in config.outputs:  # perf_analyzer would count a refusal as an answer
                 client.infer(requests)
