@@ -84,6 +84,23 @@ def test_the_search_skips_settings_that_fail_and_ends_when_time_is_up():
     assert len(search.points) <= 6
 
 
+def test_a_setting_that_was_lucky_once_is_not_advised():
+    def measure(setting, callers):
+        if setting == lucky and not confirming:
+            return Point(setting, callers, 10_000, 300, 370)
+        return curve(setting, callers)
+
+    today, options = Setting(4, 0, 1, 0, 0, 0), choices(BATCHING, 400, 2, 0, True)
+    lucky = today._replace(max_batch_size=128, max_rows=16)
+    search, confirming = Search(measure, 400), False
+    first = search.best_of(today, 8, probes=4)
+    found = search.climb(first, options[1:])
+    assert found.setting == lucky
+    confirming = True
+    before, best = search.confirm(first, found)
+    assert (before.setting, best.setting) == (today, lucky._replace(max_rows=0))
+
+
 def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):
     body = """
     options = tb.Options(arrays="numpy")

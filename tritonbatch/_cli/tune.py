@@ -89,7 +89,7 @@ def tune(
     """Returns the search, and the second measurements of today's setting and of the best."""
     from tqdm import tqdm
 
-    from .tools.search import LEAST_GAIN, Search
+    from .tools.search import Search
     from .tools.setting import Setting
 
     def measure(setting: Setting, callers: int) -> "Point | None":
@@ -107,18 +107,9 @@ def tune(
         first = search.best_of(today, 8, probes=4)
         if first is None:
             raise ToolError(rig.problems[today])
-        search.climb(first, choices_for(config, rig, p95_ms))
-        # The best of many measurements has been lucky, so only new and longer ones count.
-        seconds, share = 3 * seconds, 0.95
-        leaders = [each for each in search.leaders(2) if each.setting != today]
-        before = best = search.best_of(today, first.callers, probes=2) or first
-        for leader in leaders:
-            if leader is leaders[0] or has_time():
-                point = search.best_of(leader.setting, leader.callers, probes=2)
-                if point and search.rank(point) > max(
-                    search.rank(best), search.rank(before) + math.log(LEAST_GAIN)
-                ):
-                    best = point
+        found = search.climb(first, choices_for(config, rig, p95_ms))
+        seconds, share = 3 * seconds, 0.95  # What is reported comes from longer measurements.
+        before, best = search.confirm(first, found)
     return search, before, best
 
 

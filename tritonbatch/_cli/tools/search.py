@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from .setting import Setting
 
 MOST_CALLERS = 1024
-LEAST_GAIN = 1.04  # A smaller gain may be noise, and is not worth a change.
+_LEAST_GAIN = 1.04  # A smaller gain may be noise, and is not worth a change.
+_LARGE_GAIN = 1.15  # After so much more throughput, an earlier choice may no longer be the best.
 _AIM = 0.93  # The next number of callers aims at this share of the latency.
 
 
@@ -50,11 +51,21 @@ class Search:
             return -math.inf
         return math.log(1 + point.throughput) if self.meets(point) else -math.log1p(point.p95_ms)
 
-    def best_of(self, setting: Setting, callers: int, probes: int) -> Point | None:
-        """The setting's best point, from at most so many measurements. It starts at `callers`."""
+    def _gains(self, point: Point | None, over: Point, gain: float = _LEAST_GAIN) -> bool:
+        return self.rank(point) > self.rank(over) + math.log(gain)
+
+    def best_of(
+        self, setting: Setting, callers: int, probes: int, to_beat: float = 0
+    ) -> Point | None:
+        """The setting's best point, from at most so many measurements. It starts at `callers`.
+
+        It gives up once it is clear that the setting cannot reach the throughput `to_beat`.
+        """
         found: list[Point] = []
         while len(found) < probes and (point := self._measure(setting, callers)):
             found.append(point)
+            if not self.meets(point) and point.throughput < to_beat:
+                break  # It needs fewer callers, who would bring even less.
             callers = self._next_callers(found)
             is_known = any(abs(callers - each.callers) <= 0.08 * callers for each in found)
             if is_known and (callers == 1 or any(map(self.meets, found))):
@@ -76,18 +87,37 @@ class Search:
         return max(min(callers, min(too_many, default=MOST_CALLERS + 1) - 1), 1)
 
     def climb(self, start: Point, choices: Sequence[Sequence[dict[str, Any]]]) -> Point:
-        """Varies one thing at a time, and keeps each change that gains, until none does."""
-        best, before = start, None
-        while best is not before:
-            before = best
-            for changes in choices:
-                candidates = [best.setting._replace(**each) for each in changes]
-                for setting in candidates:
-                    if setting not in self._tried and self._has_time():
-                        point = self.best_of(setting, best.callers, probes=2)
-                        if point and self.rank(point) > self.rank(best) + math.log(LEAST_GAIN):
-                            best = point
+        """Varies one thing at a time, and keeps each change that gains."""
+        best = start
+        settled_at: dict[int, Point] = {}
+        while due := [
+            number
+            for number in range(len(choices))
+            if number not in settled_at or self._gains(best, settled_at[number], _LARGE_GAIN)
+        ]:
+            for setting in [best.setting._replace(**each) for each in choices[due[0]]]:
+                if setting not in self._tried and self._has_time():
+                    to_beat = best.throughput if self.meets(best) else 0
+                    point = self.best_of(setting, best.callers, probes=2, to_beat=to_beat)
+                    if point and self._gains(point, best):
+                        best = point
+            settled_at[due[0]] = best
         return best
+
+    def confirm(self, today: Point, found: Point) -> tuple[Point, Point]:
+        """New measurements of today's setting and of the best, which may be today's.
+
+        The best of many measurements has been lucky. If `found` turns out to fall behind one of the
+        next best, that one is measured again too.
+        """
+        rivals = [each for each in self.leaders(3) if each is not today and each is not found]
+        before = best = self.best_of(today.setting, today.callers, probes=2) or today
+        for earlier in rivals if found is today else [found, *rivals]:
+            if earlier is found or (self._gains(earlier, best) and self._has_time()):
+                point = self.best_of(earlier.setting, earlier.callers, probes=2)
+                if point and self._gains(point, best):
+                    best = point
+        return before, best
 
     def leaders(self, count: int) -> list[Point]:
         """The best points of the best settings."""
