@@ -37,6 +37,7 @@ SECTIONS = (
     "overload",
     "soak",
     "state_soak",
+    "cancel_race",
     "hosts",
     "tuning",
 )

@@ -6,7 +6,7 @@ SOAK_REQUESTS in the environment sets their number.
 import functools
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -53,6 +53,10 @@ KEPT, RELOADED = ("inline", "preemptive"), ("inline_reloaded", "preemptive_reloa
 TURNS = (*[KEPT[0]] * 16, *[KEPT[1]] * 2, *RELOADED)
 RELOADS, CALLERS, RUN = 20, 256, 1000
 LENGTHS = mixed_lengths(1009)
+# Triton 24.10 can crash if a cancellation comes just as its request arrives or is answered; see
+# cancel_race.py. So these requests are of the lowest level and come late in a run, when the queue is
+# long. Each is cancelled once a later, more urgent one has been answered.
+CANCELLED_IN_RUN = range(540, RUN, 100)
 
 
 def request(number: int) -> np.ndarray:
@@ -72,12 +76,16 @@ class Soak:
         self.sent: Counter[str] = Counter()
         self.wrong: list[tuple[int, str]] = []
         self.cancelled = self.reloads = self.unasked = 0
+        self._to_cancel: deque[tuple[int, Any]] = deque()
         self.memory: list[tuple[int, int]] = []
 
     def run(self) -> None:
         for reply in exchange(self._server.ports["http"], self._messages(), CALLERS):
             self._judge(reply)
         time.sleep(1)  # The last cancellations are still on their way.
+        if self._server.process.poll() is not None:
+            answered, log = np.count_nonzero(self.answers), self._server.log[-3000:]
+            raise RuntimeError(f"the server ended after {answered:,} answers:\n{log}")
         self.memory.append(memory(self._server))
 
     def _messages(self) -> Iterator[tuple[Any, bytes]]:
@@ -97,12 +105,11 @@ class Soak:
                     self.memory.append(memory(self._server))
                 x, level = request(number), (1, 2, 3, 3, 3, 3, 0)[number % 7]
                 self.sent[model] += 1
-                if number % 200 == 99:
+                if number % RUN in CANCELLED_IN_RUN:
                     done = functools.partial(self._judge_cancelled, number, x)
-                    call = self._grpc.async_infer(model, inputs_of({"x": x}), done, priority=level)
+                    call = self._grpc.async_infer(model, inputs_of({"x": x}), done, priority=3)
+                    self._to_cancel.append((number, call))
                     continue
-                if number % 200 == 150:
-                    call.cancel()
                 header = HEADER % (number, level, *x.shape, x.nbytes)
                 yield (number, x), message(model.encode(), header, x.tobytes())
             reloading.result()
@@ -121,6 +128,8 @@ class Soak:
         if not reply.status:
             return
         number, x = reply.tag
+        while self._to_cancel and self._to_cancel[0][0] < number:
+            self._to_cancel.popleft()[1].cancel()
         if x[-1, -1] < 0:
             right = reply.status == 400 and b"holds %d" % x[-1, -1] in reply.body
         else:
