@@ -1,21 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-EDITABLE := $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build
+EDITABLE := $(BIN)/pip install -q --no-compile --no-build-isolation -Cbuild-dir=$(VENV)/build
 SOURCES := $(filter-out csrc/third_party/%,$(shell find csrc -type f))
 CXX_SOURCES := $(filter %.cpp %.hpp %.cu,$(SOURCES))
 
-.PHONY: install demo test lint format sanitize wheel test-hosts test-releases test-replicas \
-	test-gpu perf perf-gpu
+.PHONY: install demo test lint format sanitize sanitized-build wheel test-hosts test-releases \
+	test-replicas test-gpu perf perf-gpu
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml requirements-dev.txt CMakeLists.txt $(SOURCES) \
-		$(shell find configs -type f -not -name '*.pyc' -not -path 'configs/deploy/*')
+# What the C++ needs comes first, so that a build can run beside the rest of the install.
+$(VENV)/build-tools:
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q pybind11
 	command -v cmake >/dev/null || $(BIN)/pip install -q cmake ninja
+	touch $@
+
+# pip would compile the packages on one core. A few of their files are for other Pythons, and fail.
+$(VENV)/installed: $(VENV)/build-tools pyproject.toml requirements-dev.txt CMakeLists.txt \
+		$(SOURCES) $(shell find configs -type f -not -name '*.pyc' -not -path 'configs/deploy/*')
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
 	PATH="$(abspath $(BIN)):$$PATH" $(EDITABLE) -e '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 -x '/site-packages/.*/tests?/' $(VENV)/lib || true
 	touch $@
 
 demo: install
@@ -24,7 +31,8 @@ demo: install
 # Many tests spend their time waiting for a server, so there are more workers than cores.
 WORKERS ?= 3
 # Idle threads of torch and NumPy must then sleep, not spin.
-PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) \
+	--dist loadfile --no-loadscope-reorder
 
 # Hundreds of processes import the package, so it is compiled once for all of them.
 test: lint
@@ -44,14 +52,16 @@ format: install
 
 # The batch strategy in a fake server, and the kernel tests, against a build with ASan and UBSan.
 # Python itself leaks by design.
-sanitize: install
+sanitize: sanitized-build install
+	cd build/sanitize && PATH="$(abspath $(BIN)):$$PATH" ctest --output-on-failure
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernel=build/sanitize tests/kernel
+
+sanitized-build: $(VENV)/build-tools
 	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/sanitize --log-level=WARNING \
 		-DTRITONBATCH_SANITIZE=ON -DTRITONBATCH_CUDA=OFF -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 		-Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 	PATH="$(abspath $(BIN)):$$PATH" cmake --build build/sanitize --parallel 2
-	cd build/sanitize && PATH="$(abspath $(BIN)):$$PATH" ctest --output-on-failure
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernel=build/sanitize tests/kernel
 
 # A wheel from the sdist, so that it holds only what is published. auditwheel checks that it needs
 # no library outside the manylinux standard, and tags it with the oldest glibc that it runs on.

@@ -43,6 +43,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("release", folders, ids=names, indirect=True, scope="session")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker is left to run one alone at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_released.py", "test_templates.py"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     """On an older Triton, a feature may be refused at load, if that names a later release."""
