@@ -54,8 +54,8 @@ TURNS = (*[KEPT[0]] * 16, *[KEPT[1]] * 2, *RELOADED)
 RELOADS, CALLERS, RUN = 20, 256, 1000
 LENGTHS = mixed_lengths(1009)
 # Triton 24.10 can crash if a cancellation comes just as its request arrives or is answered; see
-# cancel_race.py. So these requests are of the lowest level and come late in a run, when the queue is
-# long. Each is cancelled once a later, more urgent one has been answered.
+# cancel_race.py. So these requests are of the lowest level and come late in a run, when the queue
+# is long. Each is cancelled once a later, more urgent one has been answered.
 CANCELLED_IN_RUN = range(540, RUN, 100)
 
 
