@@ -1,6 +1,6 @@
 """How many gRPC cancellations Triton survives at random moments, with no tritonbatch in the model.
 
-Triton 24.10 crashes after a few thousand. That is why the soak chooses its moments.
+Triton 24.10 crashes after some thousands. That is why the soak chooses its moments.
 """
 
 import random
@@ -48,10 +48,10 @@ def cancellations_survived(most: int) -> int:
         add_files(home, "plain", CONFIG, MODEL)
         with serve(home) as server:
             client = triton.InferenceServerClient(server.url("grpc").removeprefix("grpc://"))
-            while cancelled < most and server.process.poll() is None:
-                if room.acquire(timeout=1):
-                    recent.append(client.async_infer("plain", inputs, done))
-                    seeded.choice(recent).cancel()
+            # The server has hung if nothing comes back for ten seconds.
+            while cancelled < most and server.process.poll() is None and room.acquire(timeout=10):
+                recent.append(client.async_infer("plain", inputs, done))
+                seeded.choice(recent).cancel()
             progress(f"   ({cancelled:,} cancelled, exit status {server.process.poll()})")
     return cancelled
 
