@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tritonbatch._cli import tune
 from tritonbatch._cli.tools.rig import Rig, serving_copy
-from tritonbatch._cli.tools.search import Point, Search
+from tritonbatch._cli.tools.search import PROBES, Point, Search
 from tritonbatch._cli.tools.setting import Setting
 from tritonbatch._cli.tools.workload import DEFAULT_LENGTHS
 from tritonbatch.testing._pbtxt import ConfigFile, read_config
@@ -31,7 +31,7 @@ def grid(config: ConfigFile, rig: Rig, p95_ms: float) -> list[Point]:
     search.best_of(today, 8, probes=4)
     for changes in sized(combinations, combinations[:2]):
         setting = today._replace(**{key: each[key] for each in changes for key in each})
-        search.best_of(setting, search.leaders(1)[0].callers, probes=2)
+        search.best_of(setting, search.leaders(1)[0].callers, PROBES)
     return search.leaders(3)
 
 

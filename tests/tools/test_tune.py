@@ -81,7 +81,8 @@ def test_the_search_skips_settings_that_fail_and_ends_when_time_is_up():
     assert search.climb(search.best_of(today, 8, probes=4), options).setting[:3:2] == (128, 1)
     search = Search(curve, 60, lambda: len(search.points) < 5)
     search.climb(search.best_of(today, 8, probes=4), options)
-    assert len(search.points) <= 6
+    assert len(search.points) <= 8
+    assert len({point.setting for point in search.points[4:]}) == 1
 
 
 def test_a_setting_that_was_lucky_once_is_not_advised():
@@ -101,6 +102,32 @@ def test_a_setting_that_was_lucky_once_is_not_advised():
     assert (before.setting, best.setting) == (today, lucky._replace(max_rows=0))
 
 
+def test_instances_that_gain_only_with_smaller_batches_are_found():
+    def measure(setting, callers):
+        two = 120 if setting.max_batch_size == 8 else 95
+        throughput = two if setting.instances == 2 else 100
+        latency_ms = 1000 * callers / throughput
+        return Point(setting, callers, throughput, latency_ms, latency_ms)
+
+    search = Search(measure, 200)
+    first = search.best_of(Setting(32, 0, 1, 0, 0, 0), 8, probes=4)
+    found = search.climb(first, choices(BATCHING, 200, 2, 0, True))
+    assert found.setting == Setting(8, 0, 2, 1, 0, 0)
+    # No more than 24 callers fit the latency, so 128 rows are no different from 32.
+    assert {point.setting.max_batch_size for point in search.points} == {8, 32}
+
+
+def test_one_narrow_miss_of_the_latency_does_not_rule_a_setting_out():
+    trials = iter([(95, 200, 302), (120, 180, 280)])
+    search = Search(lambda setting, callers: Point(setting, callers, *next(trials)), 300)
+    assert search.best_of(NEW, 20, probes=2, to_beat=100).throughput == 120
+
+
+def test_fewer_callers_are_tried_before_a_setting_is_said_to_miss_even_when_time_is_up():
+    search = Search(curve, 20, has_time=lambda: False)
+    assert search.meets(search.best_of(Setting(4, 0, 1, 0, 0, 0), 64, probes=1))
+
+
 def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):
     body = """
     options = tb.Options(arrays="numpy")
@@ -108,12 +135,16 @@ def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):
         time.sleep(0.03)
         return {"y": batch["x"]}
     """
-    files = model_files("x FP32 [1]", "y FP32 [1]", body, max_batch_size=2, batching="")
-    model = write_model(tmp_path / "m", *files)
-    status, text = command("tune", "m", "--p95-ms=1", "--time-limit=10", "--write")
+    # A call of this model outlasts the windows that so short a time limit would give.
+    files = model_files("x FP32 [1]", "y FP32 [1]", body.replace("0.03", "0.15"), max_batch_size=8)
+    model = write_model(tmp_path / "slow", *files)
+    status, text = command("tune", "slow", "--p95-ms=1", "--time-limit=10", "--write")
     assert (status, "No setting that was tried meets a p95 of 1 ms" in text) == (1, True), text
+    assert "Skipped" not in text
     assert (model / "config.pbtxt").read_text() == files[0]
 
+    files = model_files("x FP32 [1]", "y FP32 [1]", body, max_batch_size=2, batching="")
+    model = write_model(tmp_path / "m", *files)
     (model / "config.pbtxt").write_text(files[0], newline="\r\n")
     status, text = command("tune", "m", "--p95-ms=400", "--time-limit=30", "--write")
     assert (status, "The config has been changed." in text) == (0, True), text

@@ -94,21 +94,27 @@ def tune(
 
     def measure(setting: Setting, callers: int) -> "Point | None":
         bar.set_description_str(f"{callers} callers, {setting}")
+        begun = time.monotonic()
         point = rig.measure(setting, callers, seconds)
+        durations.append(time.monotonic() - begun)
         bar.update(min(time.monotonic() - started, time_limit) - bar.n)
         return point
 
     def has_time() -> bool:
-        return time.monotonic() - started < share * time_limit
+        # A model may take long to load, and each setting that is still to be measured loads it.
+        reserve = max((1 - share) * time_limit, loads_to_come * max(durations))
+        return time.monotonic() - started + reserve < time_limit
 
-    seconds, share = probe_seconds(p95_ms, time_limit), _SEARCH_SHARE
+    durations = [0.0]
+    seconds, share, loads_to_come = probe_seconds(p95_ms, time_limit), _SEARCH_SHARE, 3
     search, today = Search(measure, p95_ms, has_time), Setting.of(config.text)
     with tqdm(total=time_limit, bar_format="{elapsed} |{bar:20}| {desc}", leave=False) as bar:
         first = search.best_of(today, 8, probes=4)
         if first is None:
             raise ToolError(rig.problems[today])
         found = search.climb(first, choices_for(config, rig, p95_ms))
-        seconds, share = 3 * seconds, 0.95  # What is reported comes from longer measurements.
+        # What is reported comes from longer measurements.
+        seconds, share, loads_to_come = 3 * seconds, 1, 1
         before, best = search.confirm(first, found)
     return search, before, best
 

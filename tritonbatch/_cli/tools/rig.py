@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
-import dataclasses
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import tritonclient.grpc
@@ -31,27 +31,31 @@ class Rig:
         self._folder, self._text = folder, text
         self._address = server.url("grpc").removeprefix("grpc://")
         self._loaded: Setting | None = Setting.of(text)
-        self._is_warm = False
+        self._last: perf_analyzer.Result | None = None  # Since the model was loaded.
         self.problems: dict[Setting, str] = {}
         file = server.repository.parent / "input.json"
         self._load, self.requests = prepare_load(options, server.url("grpc"), folder.name, file)
 
     def measure(self, setting: Setting, callers: int, seconds: float) -> Point | None:
-        load = dataclasses.replace(self._load, concurrency=callers)
+        timed = replace(self._load, concurrency=callers)
+        counted = replace(timed, requests=3 * callers)
         try:
             if setting != self._loaded:
                 self._reload(setting)
-            if not self._is_warm:
-                perf_analyzer.measure([load], seconds / 3)
-                self._is_warm = True
+            if self._last is None:
+                (self._last,) = perf_analyzer.measure([counted], seconds)  # The warm-up.
+            # perf_analyzer gives up on a model that is slower than its windows of time.
+            latency = self._last.p50_ms / 1e3 + setting.delay_microseconds / 1e6
+            load = timed if 4 * latency < seconds else counted
             (result,) = perf_analyzer.measure([load], seconds)
         except (InferenceServerException, ToolError) as error:
             self.problems[setting] = " ".join(str(error).partition("\n\nAt:")[0].split())
             return None
+        self._last = result
         return Point(setting, callers, result.throughput, result.p50_ms, result.p95_ms)
 
     def _reload(self, setting: Setting) -> None:
-        self._loaded, self._is_warm = None, False
+        self._loaded = self._last = None
         (self._folder / "config.pbtxt").write_text(rewritten(self._text, setting), "utf-8")
         with tritonclient.grpc.InferenceServerClient(self._address) as control:
             # Unloading first keeps two sets of instances from being in memory at once.

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from .setting import Setting
 
 MOST_CALLERS = 1024
+PROBES = 3  # The measurements that a setting gets when it is tried.
 _LEAST_GAIN = 1.04  # A smaller gain may be noise, and is not worth a change.
-_LARGE_GAIN = 1.15  # After so much more throughput, an earlier choice may no longer be the best.
-_AIM = 0.93  # The next number of callers aims at this share of the latency.
+_LARGE_GAIN = 1.15  # One measurement is enough to show this much.
+_AIM = 0.95  # The next number of callers aims at this share of the latency.
 
 
 class Point(NamedTuple):
@@ -57,20 +58,22 @@ class Search:
     def best_of(
         self, setting: Setting, callers: int, probes: int, to_beat: float = 0
     ) -> Point | None:
-        """The setting's best point, from at most so many measurements. It starts at `callers`.
+        """The setting's best point, from up to so many measurements. It starts at `callers`.
 
-        It gives up once it is clear that the setting cannot reach the throughput `to_beat`.
+        Until one meets the latency, it ignores the time and may take one more. It gives up
+        once it is clear that the setting cannot reach the throughput `to_beat`.
         """
         found: list[Point] = []
-        while len(found) < probes and (point := self._measure(setting, callers)):
+        while len(found) <= probes and (point := self._measure(setting, callers)):
             found.append(point)
-            if not self.meets(point) and point.throughput < to_beat:
-                break  # It needs fewer callers, who would bring even less.
             callers = self._next_callers(found)
-            is_known = any(abs(callers - each.callers) <= 0.08 * callers for each in found)
-            if is_known and (callers == 1 or any(map(self.meets, found))):
-                break
-            if not self._has_time():
+            if callers <= point.callers and _LARGE_GAIN * point.throughput < to_beat:
+                break  # It can take no more callers, and fewer would bring even less.
+            if met := list(filter(self.meets, found)):
+                is_known = any(abs(callers - each.callers) <= 0.08 * callers for each in met)
+                if is_known or len(found) == probes or not self._has_time():
+                    break
+            elif point.callers == 1:
                 break
         self.points += found
         self._tried[setting] = max(found, key=self.rank, default=None)
@@ -87,7 +90,10 @@ class Search:
         return max(min(callers, min(too_many, default=MOST_CALLERS + 1) - 1), 1)
 
     def climb(self, start: Point, choices: Sequence[Sequence[dict[str, Any]]]) -> Point:
-        """Varies one thing at a time, and keeps each change that gains."""
+        """Varies one thing at a time, and keeps each change that gains.
+
+        After a large gain an earlier choice may no longer be the best, so it is made again.
+        """
         best = start
         settled_at: dict[int, Point] = {}
         while due := [
@@ -95,14 +101,45 @@ class Search:
             for number in range(len(choices))
             if number not in settled_at or self._gains(best, settled_at[number], _LARGE_GAIN)
         ]:
-            for setting in [best.setting._replace(**each) for each in choices[due[0]]]:
-                if setting not in self._tried and self._has_time():
-                    to_beat = best.throughput if self.meets(best) else 0
-                    point = self.best_of(setting, best.callers, probes=2, to_beat=to_beat)
-                    if point and self._gains(point, best):
-                        best = point
+            for base in self._bases(best, choices[due[0]]):
+                for setting in [base.setting._replace(**each) for each in choices[due[0]]]:
+                    if self._is_new(setting) and self._has_time():
+                        to_beat = best.throughput if self.meets(best) else 0
+                        point = self.best_of(setting, base.callers, PROBES, to_beat)
+                        if point and self._gains(point, best):
+                            best = point
             settled_at[due[0]] = best
         return best
+
+    def _bases(self, best: Point, changes: Sequence[dict[str, Any]]) -> list[Point]:
+        """The points to try these changes on.
+
+        The best batch size depends on how many instances share the callers. So another number of
+        instances that has come close gets the batch sizes too.
+        """
+        if not any("max_batch_size" in each for each in changes):
+            return [best]
+        rivals = [
+            each
+            for each in self.leaders(len(self._tried))
+            if each.setting.instances != best.setting.instances
+            and not self._gains(best, each, _LARGE_GAIN)
+        ]
+        return [best, *rivals[:1]]
+
+    def _is_new(self, setting: Setting) -> bool:
+        """A limit on rows that the callers do not reach makes no difference."""
+
+        def in_effect(each: Setting, callers: int) -> Setting:
+            return each._replace(
+                max_batch_size=min(each.max_batch_size, callers + 1),
+                max_rows=min(each.max_rows or each.max_batch_size, callers + 1),
+            )
+
+        return setting not in self._tried and not any(
+            in_effect(setting, each.callers) == in_effect(each.setting, each.callers)
+            for each in filter(None, self._tried.values())
+        )
 
     def confirm(self, today: Point, found: Point) -> tuple[Point, Point]:
         """New measurements of today's setting and of the best, which may be today's.
