@@ -17,6 +17,8 @@ from .rounds import Figure, interleave, progress, sized
 from .serving import EXAMPLES
 
 LATENCIES_MS = {"tiny": 20, "embed": 300}
+# On a shared machine, one setting of `tiny` can give twice the throughput a minute later.
+ROUNDS = {"tiny": 15, "embed": 3}
 INPUT = argparse.Namespace(samples=None, lengths=DEFAULT_LENGTHS)
 TIME_LIMIT = 300  # The command's default.
 
@@ -35,7 +37,7 @@ def grid(config: ConfigFile, rig: Rig, p95_ms: float) -> list[Point]:
     return search.leaders(3)
 
 
-def final_rates(rig: Rig, points: list[Point], p95_ms: float) -> list[list[float]]:
+def final_rates(rig: Rig, points: list[Point], p95_ms: float, rounds: int) -> list[list[float]]:
     """New and longer measurements of each point's setting. Beyond the latency, a rate is 0."""
     seconds = 2 * tune.probe_seconds(p95_ms, TIME_LIMIT)
     search = Search(lambda setting, callers: rig.measure(setting, callers, seconds), p95_ms)
@@ -44,7 +46,7 @@ def final_rates(rig: Rig, points: list[Point], p95_ms: float) -> list[list[float
         point = search.best_of(start.setting, start.callers, probes=3)
         return point.throughput if search.meets(point) else 0.0
 
-    rates = interleave({str(p.setting): lambda p=p: rate(p) for p in points}, 3)
+    rates = interleave({str(p.setting): lambda p=p: rate(p) for p in points}, rounds)
     return [rates[str(point.setting)] for point in points]
 
 
@@ -58,7 +60,7 @@ def run() -> Iterator[Figure]:
         with serving_copy(EXAMPLES / name, config.text, INPUT) as rig:
             leaders = grid(config, rig, p95_ms)
             ours, theirs = tuned - started, time.monotonic() - tuned
-            found, *others = final_rates(rig, [chosen, *leaders], p95_ms)
+            found, *others = final_rates(rig, [chosen, *leaders], p95_ms, ROUNDS[name])
         best, rates = max(zip(leaders, others, strict=True), key=lambda x: statistics.median(x[1]))
         medians = statistics.median(found), statistics.median(rates)
         detail = f"{medians[0]:,.1f} ({chosen.setting}) against {medians[1]:,.1f} ({best.setting})"
