@@ -89,7 +89,8 @@ def overload(server: Server, bulk: Path) -> Figure:
                     )
                 )
             time.sleep(0.005)
-        sizes.append(sum(memory(server)))
+        used = memory(server)
+        sizes.append(used.private + used.shared)
     detail = f"{answers[True]:,} answered and {answers[False]:,} shed; {sizes[1] >> 20} MiB"
     for call in calls:
         call.cancel()

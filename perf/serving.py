@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -125,13 +126,20 @@ def race(loads: Mapping[str, Load], rounds: int, seconds: float = 10) -> dict[st
     return interleave(contenders, rounds)
 
 
-def memory(server: Server) -> tuple[int, int]:
-    """Private bytes of the server and its models, and bytes of its shared memory."""
+class Memory(NamedTuple):
+    """In bytes."""
+
+    private: int  # Of the server and its models.
+    of_models: int  # The part of that in the models' own processes.
+    shared: int
+
+
+def memory(server: Server) -> Memory:
     root = psutil.Process(server.process.pid)
     sizes = [each.memory_info() for each in (root, *root.children(recursive=True))]
-    resident = sum(size.rss - size.shared for size in sizes)  # the system may drop mapped files
+    private = [size.rss - size.shared for size in sizes]  # The system may drop mapped files.
     shared = sum(each.stat().st_size for each in Path("/dev/shm").glob(f"{server.memory_prefix}*"))
-    return resident, shared
+    return Memory(sum(private), sum(private[1:]), shared)
 
 
 def add_files(home: Path, name: str, config: str, source: str) -> None:
@@ -140,9 +148,10 @@ def add_files(home: Path, name: str, config: str, source: str) -> None:
     (home / "models" / name / "1" / "model.py").write_text(source)
 
 
-def memory_figures(work: str, early: tuple[int, int], late: tuple[int, int]) -> Iterator[Figure]:
+def memory_figures(work: str, early: Memory, late: Memory) -> Iterator[Figure]:
     """Compares what `memory` gave after a fifth of a soak, and at its end."""
-    for kind, before, after in zip(("memory", "shared memory"), early, late, strict=True):
-        detail = f"{after >> 20} against {before >> 20} MiB"
+    kinds = ("memory", "the models' part of it", "shared memory")
+    for kind, before, after in zip(kinds, early, late, strict=True):
+        detail = f"{after / 2**20:.1f} against {before / 2**20:.1f} MiB"
         text = f"{work}: {kind} at the end, against after a fifth"
         yield Figure(text, [after / before], 1.02, True, detail)

@@ -20,7 +20,7 @@ from tritonbatch._cli.tools.server import Server
 from .callers import inputs_of
 from .raw_http import Reply, exchange, message
 from .rounds import Figure, mixed_lengths, progress, sized
-from .serving import add_files, memory, memory_figures, serve, workspace
+from .serving import Memory, add_files, memory, memory_figures, serve, workspace
 
 CONFIG = """
 backend: "python"
@@ -77,7 +77,7 @@ class Soak:
         self.wrong: list[tuple[int, str]] = []
         self.cancelled = self.reloads = self.unasked = 0
         self._to_cancel: deque[tuple[int, Any]] = deque()
-        self.memory: list[tuple[int, int]] = []
+        self.memory: list[Memory] = []
 
     def run(self) -> None:
         for reply in exchange(self._server.ports["http"], self._messages(), CALLERS):

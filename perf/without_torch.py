@@ -35,7 +35,7 @@ def start(arrays: str) -> tuple[float, float]:
         with serve(home) as server, Client(server.url("grpc"), "total") as client:
             if client.infer({"x": [1, 2]})["y"].item() != 3:
                 raise RuntimeError(f"the model of {arrays} arrays gave a wrong answer")
-            return 1000 * (time.perf_counter() - started), memory(server)[0] / 2**20
+            return 1000 * (time.perf_counter() - started), memory(server).private / 2**20
 
 
 def run() -> Iterator[Figure]:
