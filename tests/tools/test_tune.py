@@ -71,6 +71,7 @@ def test_the_search_comes_near_a_grid_s_best_in_a_fraction_of_its_settings(p95_m
     points = (curve(setting, callers) for setting in grid for callers in range(1, 600))
     best = max(point.throughput for point in points if point.p95_ms <= p95_ms)
     assert found.p95_ms <= p95_ms
+    assert not search.is_cut_short
     assert 0.9 * best <= found.throughput <= best
     assert len({point.setting for point in search.points}) <= len(grid) / 4
 
@@ -81,6 +82,7 @@ def test_the_search_skips_settings_that_fail_and_ends_when_time_is_up():
     assert search.climb(search.best_of(today, 8, probes=4), options).setting[:3:2] == (128, 1)
     search = Search(curve, 60, lambda: len(search.points) < 5)
     search.climb(search.best_of(today, 8, probes=4), options)
+    assert search.is_cut_short
     assert len(search.points) <= 8
     assert len({point.setting for point in search.points[4:]}) == 1
 
@@ -126,6 +128,27 @@ def test_one_narrow_miss_of_the_latency_does_not_rule_a_setting_out():
 def test_fewer_callers_are_tried_before_a_setting_is_said_to_miss_even_when_time_is_up():
     search = Search(curve, 20, has_time=lambda: False)
     assert search.meets(search.best_of(Setting(4, 0, 1, 0, 0, 0), 64, probes=1))
+
+
+def test_one_caller_is_tried_where_latency_hardly_falls_with_the_callers():
+    def measure(setting, callers):
+        latency_ms = 55 if callers == 1 else 105  # Others wait for the call that is running.
+        return Point(setting, callers, 1000 * callers / latency_ms, latency_ms, latency_ms)
+
+    search = Search(measure, 100)
+    assert search.best_of(NEW, 200, probes=2).callers == 1
+    assert len(search.points) <= 10
+
+
+def test_each_instance_gets_a_caller_where_one_call_nearly_fills_the_latency():
+    def measure(setting, callers):
+        latency_ms = 80 * math.ceil(callers / setting.instances)
+        return Point(setting, callers, 1000 * callers / latency_ms, latency_ms, latency_ms)
+
+    search = Search(measure, 100)
+    first = search.best_of(Setting(0, 0, 1, 0, 0, 0), 1, probes=4)
+    found = search.climb(first, choices({}, 100, 0, 0, True))
+    assert (found.setting.instances, found.callers) == (3, 3)
 
 
 def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):

@@ -11,6 +11,7 @@ import difflib
 import math
 import os
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .tools.search import Point, Search
 
 _SEARCH_SHARE = 0.75  # The rest of the time limit is for measuring the best again.
+_FIRST_CALLERS = 8  # A slow model starts with fewer.
 
 
 def _above(least: float) -> Callable[[str], float]:
@@ -102,14 +104,17 @@ def tune(
 
     def has_time() -> bool:
         # A model may take long to load, and each setting that is still to be measured loads it.
-        reserve = max((1 - share) * time_limit, loads_to_come * max(durations))
+        trial_seconds = load_seconds + statistics.median(durations)
+        reserve = max((1 - share) * time_limit, loads_to_come * trial_seconds)
         return time.monotonic() - started + reserve < time_limit
 
-    durations = [0.0]
+    durations: list[float] = []
+    load_seconds = time.monotonic() - started
     seconds, share, loads_to_come = probe_seconds(p95_ms, time_limit), _SEARCH_SHARE, 3
     search, today = Search(measure, p95_ms, has_time), Setting.of(config.text)
     with tqdm(total=time_limit, bar_format="{elapsed} |{bar:20}| {desc}", leave=False) as bar:
-        first = search.best_of(today, 8, probes=4)
+        callers = min(max(int(p95_ms / rig.latency_alone_ms()), 1), _FIRST_CALLERS)
+        first = search.best_of(today, callers, probes=4)
         if first is None:
             raise ToolError(rig.problems[today])
         found = search.climb(first, choices_for(config, rig, p95_ms))
@@ -178,6 +183,9 @@ def run(options: argparse.Namespace) -> int:
     if report.can_plot():
         _plot(search, before, best, p95_ms, options.output / "latency.png")
         print(f"The plot is {options.output / 'latency.png'}", file=sys.stderr)
+    tried = len({point.setting for point in search.points}) - 1
+    if search.is_cut_short:
+        print(f"\nTime ran out. Other settings tried: {tried}. A longer --time-limit tries more.")
     if not search.meets(best):
         verdict = f"No setting that was tried meets a p95 of {p95_ms:g} ms"
         if any(map(search.meets, search.points)):
@@ -185,7 +193,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"\n{verdict}. Nothing was changed.")
         return 1
     if best is before:
-        print("\nNo setting was clearly better than today's, so keep the config as it is.")
+        keep = "No setting was clearly better than today's, so keep the config as it is."
+        print(f"\n{keep if tried else 'Only the current setting was measured.'}")
     else:
         gain = f"For {best.throughput / before.throughput:.2f}x today's throughput"
         gain = gain if search.meets(before) else f"Today's setting misses {p95_ms:g} ms. To meet it"

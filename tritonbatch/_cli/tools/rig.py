@@ -17,6 +17,8 @@ from .server import Server, explaining_errors
 from .setting import Setting, rewritten
 from .workload import link_models, prepare_load
 
+_LEAST_REQUESTS = 10  # In a measurement of a slow model.
+
 
 class Rig:
     """
@@ -36,17 +38,22 @@ class Rig:
         file = server.repository.parent / "input.json"
         self._load, self.requests = prepare_load(options, server.url("grpc"), folder.name, file)
 
+    def latency_alone_ms(self) -> float:
+        """Under the setting that is loaded. This also warms the model up."""
+        (self._last,) = perf_analyzer.measure([replace(self._load, requests=3)], 1)
+        return self._last.p50_ms
+
     def measure(self, setting: Setting, callers: int, seconds: float) -> Point | None:
-        timed = replace(self._load, concurrency=callers)
-        counted = replace(timed, requests=3 * callers)
+        load = replace(self._load, concurrency=callers)
         try:
             if setting != self._loaded:
                 self._reload(setting)
             if self._last is None:
-                (self._last,) = perf_analyzer.measure([counted], seconds)  # The warm-up.
+                warm_up = replace(load, requests=3 * callers)
+                (self._last,) = perf_analyzer.measure([warm_up], seconds)
             # perf_analyzer gives up on a model that is slower than its windows of time.
-            latency = self._last.p50_ms / 1e3 + setting.delay_microseconds / 1e6
-            load = timed if 4 * latency < seconds else counted
+            if 4 * (self._last.p50_ms / 1e3 + setting.delay_microseconds / 1e6) >= seconds:
+                load = replace(load, requests=max(3 * callers, _LEAST_REQUESTS))
             (result,) = perf_analyzer.measure([load], seconds)
         except (InferenceServerException, ToolError) as error:
             self.problems[setting] = " ".join(str(error).partition("\n\nAt:")[0].split())

@@ -29,6 +29,7 @@ class Search:
 
     Attributes:
         points: Every measurement so far.
+        is_cut_short: Whether a setting was left untried for lack of time.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Search:
         has_time: Callable[[], bool] = lambda: True,
     ) -> None:
         self.points: list[Point] = []
+        self.is_cut_short = False
         self._measure = measure
         self._p95_ms = p95_ms
         self._has_time = has_time
@@ -60,21 +62,23 @@ class Search:
     ) -> Point | None:
         """The setting's best point, from up to so many measurements. It starts at `callers`.
 
-        Until one meets the latency, it ignores the time and may take one more. It gives up
-        once it is clear that the setting cannot reach the throughput `to_beat`.
+        Until one meets the latency it goes on, down to one caller, even when time is up. It gives
+        up once it is clear that the setting cannot reach the throughput `to_beat`.
         """
         found: list[Point] = []
-        while len(found) <= probes and (point := self._measure(setting, callers)):
+        while point := self._measure(setting, callers):
             found.append(point)
             callers = self._next_callers(found)
             if callers <= point.callers and _LARGE_GAIN * point.throughput < to_beat:
                 break  # It can take no more callers, and fewer would bring even less.
             if met := list(filter(self.meets, found)):
                 is_known = any(abs(callers - each.callers) <= 0.08 * callers for each in met)
-                if is_known or len(found) == probes or not self._has_time():
+                if is_known or len(found) >= probes or not self._has_time():
                     break
             elif point.callers == 1:
                 break
+            elif len(found) > probes:
+                callers = min(callers, point.callers // 2)  # Small steps have not helped.
         self.points += found
         self._tried[setting] = max(found, key=self.rank, default=None)
         return self._tried[setting]
@@ -103,11 +107,16 @@ class Search:
         ]:
             for base in self._bases(best, choices[due[0]]):
                 for setting in [base.setting._replace(**each) for each in choices[due[0]]]:
-                    if self._is_new(setting) and self._has_time():
-                        to_beat = best.throughput if self.meets(best) else 0
-                        point = self.best_of(setting, base.callers, PROBES, to_beat)
-                        if point and self._gains(point, best):
-                            best = point
+                    if not self._is_new(setting):
+                        continue
+                    if not self._has_time():
+                        self.is_cut_short = True
+                        return best
+                    to_beat = best.throughput if self.meets(best) else 0
+                    callers = max(base.callers, setting.instances)
+                    point = self.best_of(setting, callers, PROBES, to_beat)
+                    if point and self._gains(point, best):
+                        best = point
             settled_at[due[0]] = best
         return best
 

@@ -43,9 +43,9 @@ class Setting(NamedTuple):
         )
 
     def __str__(self) -> str:
-        delay = f"delay {self.delay_microseconds / 1000:g} ms"
         words = [f"batch {self.max_batch_size}"]
-        words.append(delay if self.has_dynamic_batching else "no dynamic_batching")
+        if self.has_dynamic_batching:
+            words.append(f"delay {self.delay_microseconds / 1000:g} ms")
         words.append(f"instances {self.instances}")
         return ", ".join(words + [f"{k} {v}" for k in _PARAMETERS if (v := getattr(self, k))])
 
