@@ -3,11 +3,10 @@
 
 #include <atomic>
 #include <cstring>
-#include <system_error>
-#include <thread>
 
 #include "stores.hpp"
 #include "table.hpp"
+#include "threads.hpp"
 
 namespace tb {
 
@@ -68,16 +67,7 @@ inline void write_table(const Table& table, int64_t threads) {
   threads = std::min({threads, kMostThreads, table.bytes / kBytesPerThread, blocks});
   if (threads <= 1) return write([taken = size_t{0}]() mutable { return taken++; });
   std::atomic<size_t> taken{0};
-  const auto work = [&] { write([&] { return taken++; }); };
-  std::vector<std::thread> helpers;
-  helpers.reserve(threads);
-  try {
-    while (--threads) helpers.emplace_back(work);
-  } catch (const std::system_error&) {
-    // No more threads are to be had; those that run finish the table.
-  }
-  work();
-  for (std::thread& helper : helpers) helper.join();
+  run_on_threads(threads, [&] { write([&] { return taken++; }); });
 }
 
 }  // namespace tb

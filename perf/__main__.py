@@ -24,6 +24,7 @@ SECTIONS = (
     "minilm",
     "overhead",
     "networks",
+    "images",
     "peak_memory",
     "infinity",
     "tiny",

@@ -27,7 +27,7 @@ def minilm(device: torch.device) -> Iterator[Figure]:
     torch.manual_seed(0)
     config = BertConfig(hidden_size=384, num_hidden_layers=6 if real else 1, intermediate_size=1536)
     net = BertModel(config).to(device, torch.float16 if real else torch.float32).eval()
-    wrapped = tb.unpadded(net)
+    wrapped = tb.optimized(net)
 
     @torch.inference_mode()
     def embed(network: BertModel, ids: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
@@ -49,6 +49,6 @@ def minilm(device: torch.device) -> Iterator[Figure]:
     # Small batches are bound by the host's launches, and large ones by the device.
     for count in (32, 256) if real else (4,):
         found = race([torch.randint(1000, 30000, (n,)) for n in mixed_lengths(count)])
-        work = f"MiniLM in FP16, {count} rows of mixed lengths, unpadded, against"
+        work = f"MiniLM in FP16, {count} rows of mixed lengths, optimized, against"
         yield ratio(f"{work} the loop", found["ours"], found["loop"])
         yield ratio(f"{work} pad-to-longest", found["ours"], found["pad"])

@@ -72,9 +72,14 @@ def race(contenders: dict[str, Ask], draws: list[list[str]]) -> dict[str, list[f
 
 def run() -> Iterator[Figure]:
     program = install()
+    yield against(program, "torch", NAMES["minilm"], 2.0)
+    yield against(program, "optimum", "Xenova/all-MiniLM-L6-v2", None)
+
+
+def against(program: Path, engine: str, model: str, target: float | None) -> Figure:
     with workspace() as home:
         add_model(home, "ours", "text_embed")
-        with serve(home) as server, infinity(program, home, NAMES["minilm"], BATCH_SIZES) as url:
+        with serve(home) as server, infinity(program, home, engine, model, BATCH_SIZES) as url:
             with Client(server.url("grpc"), "ours") as client:
                 samples = generate(client._config, mixed_lengths((ROUNDS + 2) * REQUESTS))
             texts = [each["text"].item().decode() for each in samples]
@@ -90,5 +95,5 @@ def run() -> Iterator[Figure]:
             trial = race({"ours": ours, **peers}, draws[:2])  # This also warms both servers up.
             best = max(peers, key=lambda size: statistics.mean(trial[size]))
             found = race({"ours": ours, "infinity": peers[best]}, draws[2:])
-    work = f"text to embedding over HTTP, against infinity with batches of {best}"
-    yield ratio(work, found["ours"], found["infinity"], 1.9)
+    work = f"text to embedding over HTTP, against infinity's {engine} engine with batches of {best}"
+    return ratio(work, found["ours"], found["infinity"], target)

@@ -24,7 +24,7 @@ def run() -> Iterator[Figure]:
         add_model(home, "ours", "embed")
         add_unwrapped(home, "unwrapped", "embed")
         for style in ("loop", "pad"):
-            add_model(home, style, "embed", "tokens.py", net="minilm", style=style)
+            add_model(home, style, "embed", "tokens.py", net="minilm", style=style, optimized=1)
         with serve(home) as server:
             url = server.url("grpc")
             places = [(url, name) for name in ("loop", "ours", "unwrapped", "pad")]
@@ -37,7 +37,7 @@ def run() -> Iterator[Figure]:
                 found = race_samples(url, ("ours", *peers), token_rows(lengths), callers, ROUNDS)
                 ours, work = found.pop("ours"), f"MiniLM, {work}, against"
                 if unwrapped := found.pop("unwrapped", None):
-                    yield ratio(f"{work} the same model unwrapped", ours, unwrapped, 0.97)
+                    yield ratio(f"{work} the plain network", ours, unwrapped, 1.0)
                 better = max(found, key=lambda name: statistics.median(found[name]))
                 label = {"loop": "the loop", "pad": "pad-to-longest"}[better]
-                yield ratio(f"{work} {label}", ours, found[better], 0.97)
+                yield ratio(f"{work} {label} on the same network", ours, found[better], 0.99)

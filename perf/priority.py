@@ -123,7 +123,9 @@ def add_interruptible(home: Any, example: str, **settings: Any) -> None:
 def text() -> Iterator[Figure]:
     with workspace() as home:
         for name, rows in ((BASELINE, 64), ("small", SMALL_ROWS)):
-            add_model(home, name, "embed", "tokens.py", rows, 3, net="minilm", style="pad")
+            add_model(
+                home, name, "embed", "tokens.py", rows, 3, net="minilm", style="pad", optimized=1
+            )
         add_model(home, "inline", "embed", rows=64, levels=3, max_list_elements=SMALL_ROWS * TOKENS)
         add_model(home, "slices", "embed", rows=64, levels=3, scheduler="preemptive")
         add_interruptible(home, "embed", rows=64)
@@ -144,7 +146,7 @@ def text() -> Iterator[Figure]:
 
 def images() -> Iterator[Figure]:
     with workspace() as home:
-        add_model(home, BASELINE, "image_class", "image.py", 32, 3, style="batch")
+        add_model(home, BASELINE, "image_class", "image.py", 32, 3, style="batch", optimized=1)
         add_interruptible(home, "image_class", rows=32)
         files = [{"image": np.array([[file]], object)} for file in photos(8)]
         with serve(home, supply_strategy=True) as server:

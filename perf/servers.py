@@ -74,12 +74,14 @@ def pytriton(script: Path, home: Path, models: Sequence[str]) -> Iterator[dict[s
 
 
 @contextlib.contextmanager
-def infinity(program: Path, home: Path, model: str, batch_sizes: Sequence[int]) -> Iterator[str]:
+def infinity(
+    program: Path, home: Path, engine: str, model: str, batch_sizes: Sequence[int]
+) -> Iterator[str]:
     """Serves the model once for each batch size, which is also its name. Yields the URL."""
     (port,) = free_ports(1)
     command = ["env", "DO_NOT_TRACK=1", "INFINITY_ANONYMOUS_USAGE_STATS=0", f"INFINITY_HOME={home}"]
     command += [str(program), "v2", f"--host={LOOPBACK}", f"--port={port}", "--log-level=warning"]
-    command += ["--engine=torch", "--device=cpu", "--dtype=float32"]
+    command += [f"--engine={engine}", "--device=cpu", "--dtype=float32"]
     command += ["--no-model-warmup", "--no-trust-remote-code"]
     for size in batch_sizes:
         command += [f"--model-id={model}", f"--served-model-name={size}", f"--batch-size={size}"]

@@ -74,9 +74,9 @@ def edit_model(home: Path, name: str, file: str, old: str, new: str) -> None:
 
 
 def add_unwrapped(home: Path, name: str, example: str) -> None:
-    """Copies an example, and takes `tb.unpadded` out of it."""
+    """Copies an example, and takes `tb.optimized` out of it."""
     add_model(home, name, example)
-    edit_model(home, name, "1/model.py", "tb.unpadded(", "(")
+    edit_model(home, name, "1/model.py", "tb.optimized(", "(")
 
 
 def serve(home: Path, supply_strategy: bool = False) -> Server:

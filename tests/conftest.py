@@ -30,11 +30,13 @@ def pytest_configure(config):
     if folder := config.getoption("--kernel"):
         import tritonbatch
 
-        (path,) = Path(folder).glob("_kernel*.so")
-        spec = importlib.util.spec_from_file_location("tritonbatch._kernel", path)
-        assert spec.name not in sys.modules
-        tritonbatch._kernel = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(tritonbatch._kernel)
+        for name in ("_kernel", "_layers"):
+            (path,) = Path(folder).glob(f"{name}*.so")
+            spec = importlib.util.spec_from_file_location(f"tritonbatch.{name}", path)
+            assert spec.name not in sys.modules
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            setattr(tritonbatch, name, module)
 
 
 def pytest_generate_tests(metafunc):
@@ -178,3 +180,24 @@ def command(capsys, tmp_path, monkeypatch):
         return status, text
 
     return run
+
+
+@pytest.fixture
+def inference():
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The tests' networks are too small to gain from more.
+    with torch.no_grad():
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def reasons(caplog):
+    """The warnings that the network wrappers have logged so far."""
+    return lambda: [
+        each.getMessage()
+        for each in caplog.records
+        if each.name == "tritonbatch" and each.levelno >= logging.WARNING
+    ]

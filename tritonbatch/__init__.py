@@ -11,6 +11,7 @@ from ._spec.options import Options
 if TYPE_CHECKING:
     from . import decode
     from ._networks.interruptible import interruptible
+    from ._networks.optimized import optimized
     from ._networks.unpadded import unpadded
     from ._tensors.batch import Batch
     from ._tensors.standalone import collate, split
@@ -35,6 +36,7 @@ __all__ = [
     "decode",
     "forward",
     "interruptible",
+    "optimized",
     "script",
     "split",
     "unpadded",
@@ -49,6 +51,7 @@ _LAZY = {
     "decode": ".decode",
     "forward": ".hosts._triton.forward",
     "interruptible": "._networks.interruptible",
+    "optimized": "._networks.optimized",
     "script": ".hosts._triton.model",
     "split": "._tensors.standalone",
     "unpadded": "._networks.unpadded",

@@ -30,7 +30,12 @@ class TritonPythonModel:
     def initialize(self, args):
         net = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
         self.net = net.to(memory_format=torch.channels_last).eval()
-        self.batches = "style" in json.loads(args["model_config"])["parameters"]
+        parameters = json.loads(args["model_config"])["parameters"]
+        if "optimized" in parameters:
+            import tritonbatch
+
+            self.net = tritonbatch.optimized(net)
+        self.batches = "style" in parameters
         self.pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
     @torch.inference_mode()

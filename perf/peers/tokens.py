@@ -1,4 +1,7 @@
-"""A model.py without tritonbatch. The parameters `net` and `style` choose what it does."""
+"""A model.py with hand-written batching. The parameters `net` and `style` choose what it does.
+
+With the parameter `optimized` it runs the same network as our model, so that only batching differs.
+"""
 
 import json
 
@@ -9,13 +12,35 @@ from torch.nn.utils.rnn import pad_sequence
 
 NAMES = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
     "roberta-base": "FacebookAI/roberta-base",
     "distilgpt2": "distilbert/distilgpt2",
 }
 
 
-def load(net):
+def load_onnx():
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    session = onnxruntime.InferenceSession(file, options)
+
+    def embed(ids, mask=None):
+        ids = ids.numpy()
+        mask = np.ones_like(ids) if mask is None else mask.numpy().astype(np.int64)
+        inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        (hidden,) = session.run(None, inputs)
+        return normalize(torch.from_numpy((mask[:, None].astype(np.float32) @ hidden)[:, 0]))
+
+    return embed
+
+
+def load(net, optimized=False):
     """A function from ids, and a mask if they are padded, to embeddings."""
+    if net == "onnx":
+        return load_onnx()
     if net == "tiny":
         table = torch.randn(30522, 32, generator=torch.Generator().manual_seed(0))
 
@@ -27,6 +52,10 @@ def load(net):
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(NAMES[net], use_cache=False).eval()
+    if optimized:
+        import tritonbatch
+
+        model = tritonbatch.optimized(model)
 
     def embed(ids, mask=None):
         hidden = model(ids, attention_mask=mask).last_hidden_state
@@ -59,7 +88,7 @@ class TritonPythonModel:
 
         self.server = triton_python_backend_utils
         parameters = json.loads(args["model_config"])["parameters"]
-        self.embed = load(parameters["net"]["string_value"])
+        self.embed = load(parameters["net"]["string_value"], "optimized" in parameters)
         self.answer = getattr(self, parameters["style"]["string_value"])
         if "chunk_size" in parameters:
             self.chunk_size = int(parameters["chunk_size"]["string_value"])

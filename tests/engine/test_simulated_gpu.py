@@ -171,3 +171,34 @@ def test_outputs_of_another_model_are_copied_before_its_response_goes(local, mon
     monkeypatch.setattr(pytorch, "from_capsule", read)
     monkeypatch.setattr(_backend.InferenceRequest, "exec", execute)
     same(model.infer({"x": [5]})["y"], [[1]])
+
+
+def test_requests_on_the_host_do_not_wait_for_the_gpu(gpu):
+    body = """
+    options = tb.Options(scheduler="preemptive")
+    def predict(self, batch): return self.gpu.finish() or {"y": batch["x"]}
+    """
+    model, waits = gpu("x FP32 [2]", "y FP32 [2]", body, extra=ON_DEVICE), []
+    model.model._tritonbatch.engine.device.settle = lambda: waits.append(1)
+    same(model.infer({"x": [1, 2]})["y"], [[1, 2]])
+    assert waits == []
+
+
+def test_a_tensor_on_another_gpu_is_moved_before_the_kernel_reads_it(gpu):
+    class Elsewhere(torch.Tensor):
+        is_cuda, device = True, torch.device("cuda", 1)
+
+        def to(self, device):
+            return f"moved to {device}"
+
+    channel, tensor = (
+        cuda.CudaChannel(torch.device("cuda", 0)),
+        torch.ones(1).as_subclass(Elsewhere),
+    )
+    assert channel.adopt(tensor) == "moved to cuda:0"
+    assert cuda.CudaChannel(tensor.device).adopt(tensor) is tensor
+    body = "def predict(self, b): return self.gpu.finish() or {'y': b['x']}"
+    model = gpu("x FP32 [-1]", "y FP32 [2]", body)
+    model.channel.adopt = lambda value: value + 1
+    same(model.infer({"x": [1, 2]})["y"], [[2, 3]])
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

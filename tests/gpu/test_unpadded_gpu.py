@@ -1,6 +1,7 @@
-"""`tb.unpadded` on a GPU. The networks have random weights, so nothing is downloaded."""
+"""`tb.optimized` on a GPU. The networks have random weights, so nothing is downloaded."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def require_transformers_5():
 def test_each_row_equals_the_row_alone(kind, dtype, atol, caplog):
     require_transformers_5()
     net = build(kind, dtype)
-    wrapped = tb.unpadded(net)
+    wrapped = tb.optimized(net)
     ids, right = batch()
     for mask in (right, right.flip(1)):
         hidden = wrapped(ids, attention_mask=mask).last_hidden_state
@@ -99,3 +100,22 @@ def test_more_layers_do_not_wait_for_the_device_more_often():
                 torch.cuda.set_sync_debug_mode("default")
 
     assert waits(6) == waits(2) > 0
+
+
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+@pytest.mark.filterwarnings("ignore")
+@torch.inference_mode()
+def test_compiled_blocks_serve_any_shape_on_another_thread(dtype, caplog):
+    net = build("bert", torch.float32)
+    wrapped, (ids, mask) = tb.optimized(net, dtype=dtype, compile=True), batch()
+
+    @torch.inference_mode()
+    def serve(rows):
+        return wrapped(ids[:rows], mask[:rows]).pooler_output
+
+    with ThreadPoolExecutor(1) as thread:
+        answers = list(thread.map(serve, (5, 2, 5, 1, 5)))
+    for found in answers:
+        expected = net(ids, mask).pooler_output[: len(found)]
+        torch.testing.assert_close(found, expected, atol=0.1 if dtype else 2e-3, rtol=0)
+    assert "not compiled" not in caplog.text

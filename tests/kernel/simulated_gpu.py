@@ -42,6 +42,9 @@ class Channel:
     def is_resident(self, value):
         return isinstance(value, torch.Tensor)
 
+    def adopt(self, value):
+        return value
+
     def host_buffer(self, size, pinned):
         self.buffers.append(size)
         buffer = torch.full((size,), 0xAB, dtype=torch.uint8)

@@ -158,7 +158,7 @@ class _Check:
             if avoidable:
                 print(
                     f"note: in one call of these samples, {avoidable[1]:.0%} of the work of "
-                    f"{avoidable[0]} is padding. To save it, write: self.net = tb.unpadded(...)"
+                    f"{avoidable[0]} is padding. To save it, write: self.net = tb.optimized(...)"
                 )
             for gap in compare.gaps:
                 self.say("warning", logged_error(gap, "\n".join(log.errors))[0])

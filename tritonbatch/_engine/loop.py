@@ -54,6 +54,8 @@ class Engine:
         self.device = device = open_device(
             definition.device, self.log.warning, options.arrays, options.torch_threads
         )
+        if signature.pads and not options.allowed_lengths:
+            device.expect_ragged_shapes()
         self.isolator = isolator = Isolator(options, device, self.log, self.stats)
         hooks = definition.hooks
         self.preparation = Preparation(signature, hooks, isolator, self.stats)
@@ -161,7 +163,9 @@ class Engine:
         if not rows or (not self.signature.prepared and self._fit_together(rows)):
             return rows
         for each in rows:
-            if not each.stages_left and not self.planner.row_fits(each, each.group.layout.geometry):
+            if not each.stages_left and not self.planner.fits(
+                1, each.size, each.group.layout.geometry
+            ):
                 refusal = failures([each.request], "INVALID_ARG", self._too_large(each))
                 self.assembler.collect(refusal, respond)
         return self.assembler.still_open(rows)

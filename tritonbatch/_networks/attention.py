@@ -5,14 +5,19 @@ A layer is handed a `PackedMask` in place of its mask. When the layer passes tha
 Nothing global is registered or patched, so other networks and other threads see no change.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from .._current import current
+from .._log import log
+from .comparing import race
 from .packing import Packing, UnsupportedError
-from .varlen import Window, find_kernel
+from .varlen import Window, autocast_type, find_kernel, launches_are_costly
 
 # An additive mask hides a key with a value that is at least this far below zero.
 _HIDDEN = -1e4
@@ -23,9 +28,10 @@ _DESCRIPTIONS = ("__get__", "__getitem__", "dim", "size")
 class RowAttention:
     """What one of the network's own masks allows, applied to each packed row by itself."""
 
-    def __init__(self, mask: torch.Tensor, packing: Packing) -> None:
+    def __init__(self, mask: torch.Tensor, packing: Packing, host_kernel: bool = False) -> None:
         self.packing = packing
         self.calls = 0
+        self._host_kernel = host_kernel
         self._allowed = _shared_pattern(mask, packing)
         self._window = _as_window(self._allowed)
 
@@ -46,17 +52,36 @@ class RowAttention:
         if dropout_p or is_causal or key.shape[2] != packing.tokens:
             raise UnsupportedError("its attention is not plain self-attention under a mask")
         self.calls += 1
+        if autocast := autocast_type(query.device):  # torch's own function would cast them too.
+            query, key, value = query.to(autocast), key.to(autocast), value.to(autocast)
         if key.shape[1] != query.shape[1]:
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         if packing.tokens == 1:  # transformers may fold a lone query's heads into its token axis.
             return scaled_dot_product_attention(query, key, value, scale=scale)
         parts = [each[0].transpose(0, 1) for each in (query, key, value)]
-        if window and (kernel := find_kernel(query, key, value, window)):
+        if window and (kernel := find_kernel(query, key, value, window, self._host_kernel)):
             mixed = kernel(*parts, packing.offsets, packing.longest, window, scale)
+        elif launches_are_costly(query.device):
+            mixed = self._padded(parts, scale)
         else:
             mixed = self._by_groups(parts, scale)
         return mixed.transpose(0, 1)[None]
+
+    def _padded(self, parts: list[torch.Tensor], scale: float | None) -> torch.Tensor:
+        """One launch on padded rows, where a launch for each distinct length would cost more."""
+        packing, longest = self.packing, self.packing.longest
+        _report_padded_attention(parts[0].dtype, parts[0].device)
+        if current.call:
+            current.call.skipped_padding = False  # The planner should avoid it after all.
+        query, key, value = (
+            packing.unpack(each[None])[:, :longest].transpose(1, 2) for each in parts
+        )
+        # A padded query may see itself, so that it does not divide by zero.
+        own = torch.eye(longest, dtype=torch.bool, device=packing.device)
+        mask = self._allowed & packing.real[:, None, None] | own
+        mixed = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        return mixed.transpose(1, 2)[packing.places // packing.width, packing.columns]
 
     def _by_groups(self, parts: list[torch.Tensor], scale: float | None) -> torch.Tensor:
         """Rows of one length share a call, for which they need neither a copy nor padding."""
@@ -79,6 +104,25 @@ class RowAttention:
             if window.after == 0:
                 return None, True
         return self._allowed[:length, :length], False
+
+
+@functools.cache
+def _report_padded_attention(dtype: torch.dtype, device: torch.device) -> None:
+    log.warning(
+        f"attention keeps its padding, because torch has no variable-length kernel for this mask "
+        f"in {dtype} on {device}. It has more of them in bf16 and fp16"
+    )
+
+
+def host_kernel_is_faster() -> bool:
+    """Races the library's kernel against torch's, on rows of mixed lengths."""
+    host = torch.device("cpu")
+    packing = Packing(np.array([128, 64, 40, 24, 17, 12, 8, 5]), 128, host)
+    mask = torch.ones(1, 1, 128, 128, dtype=torch.bool)
+    parts = torch.ones(3, 1, packing.tokens, 12, 64).transpose(2, 3)
+    ways = {ours: RowAttention(mask, packing, ours) for ours in (False, True)}
+    seconds = race({ours: functools.partial(way, *parts) for ours, way in ways.items()}, host, 0.1)
+    return seconds[True] < seconds[False]
 
 
 def _shared_pattern(mask: torch.Tensor, packing: Packing) -> torch.Tensor:

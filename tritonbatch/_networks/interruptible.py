@@ -1,7 +1,6 @@
 """`tb.interruptible`: gives the scheduler a chance to pause a call before each layer."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from .._current import current
+from .._log import log
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -24,38 +24,53 @@ def interruptible(net: Module) -> Module:
     keep the values of one call in local variables, not on `self` or on the network.
 
     It marks the network's layers and returns the same network. Outside the scheduler that network
-    behaves as before. A compiled or scripted network, or such a part of one, cannot be paused.
+    behaves as before. A compiled or scripted network, or such a part of one, cannot be paused,
+    unless `tb.optimized` compiled it.
     """
     if not isinstance(net, nn.Module):
         raise TypeError(f"tb.interruptible got a {type(net).__name__}, expected a torch.nn.Module")
-    if _is_compiled(net):
-        logging.getLogger("tritonbatch").warning(
+    if is_compiled(net):
+        log.warning(
             "tb.interruptible: a compiled or scripted network cannot be paused, so urgent work "
-            "will wait for the end of a time slice"
+            "will wait for the end of a time slice. Use tb.optimized(net, compile=True) instead"
         )
     else:
         current.expects_pauses = True
-        _mark(net, is_listed=False)
+        mark_layers(net)
     return net
 
 
-def _is_compiled(module: nn.Module) -> bool:
+def is_compiled(module: nn.Module) -> bool:
     compiled = hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None)
     return bool(compiled) or isinstance(module, torch.jit.ScriptModule)
 
 
-def _mark(module: nn.Module, is_listed: bool) -> None:
-    """Marks the innermost modules, and the members of lists, whose fused code may call none."""
-    if _is_compiled(module) or isinstance(module, nn.Dropout | nn.Identity):
+def mark_layers(module: nn.Module, is_listed: bool = False) -> None:
+    """Marks the innermost modules. It also marks the members of lists and the modules with a
+    `forward` of their own, whose fused code may call none of those."""
+    if is_compiled(module) or isinstance(module, nn.Dropout | nn.Identity):
         return
     children = list(module.children())
-    marked = getattr(module.forward, "func", None) is _forward_after_pause
-    if (is_listed or not children) and not marked:
+    if (is_listed or not children or "forward" in vars(module)) and not is_marked(module):
         # A forward hook would do the same, but it costs more and turns off torch's fused layers.
-        forward = functools.partial(_forward_after_pause, module.forward)
-        vars(module)["forward"] = functools.update_wrapper(forward, module.forward, updated=())
+        vars(module)["forward"] = pausing(module.forward)
+    if hasattr(without_pause(module.forward), "is_compiled_block"):
+        return  # A change to its parts would make its compiled code invalid.
     for child in children:
-        _mark(child, isinstance(module, nn.ModuleList | nn.Sequential))
+        mark_layers(child, isinstance(module, nn.ModuleList | nn.Sequential))
+
+
+def is_marked(module: nn.Module) -> bool:
+    return getattr(module.forward, "func", None) is _forward_after_pause
+
+
+def pausing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    paused = functools.partial(_forward_after_pause, forward)
+    return functools.update_wrapper(paused, forward, updated=())
+
+
+def without_pause(forward: Any) -> Any:
+    return forward.args[0] if getattr(forward, "func", None) is _forward_after_pause else forward
 
 
 def _forward_after_pause(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 # glibc takes a block of this size straight from the system, which supplies zeroed pages on demand.
 _LAZY_ZEROS_BYTES = 32 << 20
+_CALL_TOKENS = 256  # On a CPU, one more call costs about as much as this much padding.
 
 
 class UnsupportedError(Exception):
@@ -56,6 +58,13 @@ class Packing:
         """Whether the tensor has a value for each position, or one row of them for all rows."""
         return tensor.shape[:2] in ((self.rows, self.width), (1, self.width))
 
+    def are_vectors(self, values: Sequence[Any]) -> bool:
+        """Whether there are values, and each is a padded tensor with a vector for each position."""
+        return bool(values) and all(
+            isinstance(each, torch.Tensor) and each.shape[:-1] == (self.rows, self.width)
+            for each in values
+        )
+
     def is_packed(self, tensor: torch.Tensor) -> bool:
         return tensor.shape[:2] == (1, self.tokens)
 
@@ -70,14 +79,27 @@ class Packing:
         return padded
 
     def padded_zeros(self, like: torch.Tensor) -> torch.Tensor:
-        """A padded tensor with the type and the trailing axes of `like`."""
-        shape = (self.rows, self.width, *like.shape[2:])
-        size = math.prod(shape) * like.element_size()
-        if like.is_cpu and size >= _LAZY_ZEROS_BYTES and not like.requires_grad:
-            # Unlike torch, NumPy does not write its zeros. The padding of a language model's
-            # logits, which can be gigabytes, then takes neither time nor memory.
-            return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)
-        return like.new_zeros(shape)
+        return zeros(like, (self.rows, self.width))
+
+
+def zeros(like: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+    """A tensor like another, but for the sizes of its first axes."""
+    shape = (*axes, *like.shape[len(axes) :])
+    size = math.prod(shape) * like.element_size()
+    if like.is_cpu and size >= _LAZY_ZEROS_BYTES and not like.requires_grad:
+        # Unlike torch, NumPy does not write its zeros. The padding of a language model's logits,
+        # which can be gigabytes, then takes neither time nor memory.
+        return torch.from_numpy(np.zeros(size, np.uint8)).view(like.dtype).view(shape)
+    return like.new_zeros(shape)
+
+
+def similar_lengths(lengths: list[int]) -> list[slice]:
+    """Divides rows, longest first, wherever a further call would save enough padding."""
+    starts = [0]
+    for index, length in enumerate(lengths):
+        if (lengths[starts[-1]] - length) * (len(lengths) - index) > _CALL_TOKENS:
+            starts.append(index)
+    return list(itertools.starmap(slice, itertools.pairwise([*starts, len(lengths)])))
 
 
 class Alignment:

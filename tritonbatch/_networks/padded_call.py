@@ -1,12 +1,15 @@
 """Takes the padded arguments of a Hugging Face network, and returns its padded outputs."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from .packed_network import PackedCall
-from .packing import Alignment, Packing, UnsupportedError
+from .packed_network import Method, PackedCall, with_private_tables
+from .packing import Alignment, Packing, UnsupportedError, similar_lengths, zeros
 
 # The arguments that have a value for each token, and the number of axes of each.
 _PER_TOKEN = {"input_ids": 2, "inputs_embeds": 3, "token_type_ids": 2, "position_ids": 2}
@@ -36,16 +39,23 @@ def require_supported(arguments: dict[str, Any]) -> None:
             raise UnsupportedError(f"the argument {name} is not supported")
 
 
-def run_without_padding(
-    net: Any, arguments: dict[str, Any], token_outputs: Collection[str], makes_cache: bool
-) -> Any:
-    """The network's outputs, as a `ModelOutput`, for a batch that has padding and real tokens.
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors of one output, which may be a tuple with a tensor for each layer."""
+    items = value if isinstance(value, tuple) else (value,)
+    return [item for item in items if isinstance(item, torch.Tensor)]
 
-    Args:
-        net: The network.
-        arguments: Its arguments by name, which `require_supported` has accepted.
-        token_outputs: The names of the outputs that have a value for each token.
-        makes_cache: Whether the network makes a key-value cache unless it is told not to.
+
+def without_mask(arguments: dict[str, Any]) -> dict[str, Any]:
+    """For rows with no padding, the network need not spend time on the mask either. But given
+    positions and no mask, transformers would look for several texts in each row."""
+    has_positions = arguments.get("position_ids") is not None
+    return arguments if has_positions else arguments | {"attention_mask": None}
+
+
+def run_without_padding(net: Any, arguments: dict[str, Any], method: Method) -> Any:
+    """The network's outputs, as a `ModelOutput`, for a batch that has real tokens.
+
+    The arguments are given by name, and `require_supported` has accepted them.
     """
     mask = arguments["attention_mask"]
     tokens = arguments.get("input_ids")
@@ -57,27 +67,109 @@ def run_without_padding(
         if value is not None
     }
     aligned |= {"attention_mask": alignment.mask.to(mask.dtype), "return_dict": True}
-    if makes_cache:
+    if method.makes_cache:
         aligned["use_cache"] = False
     pad = getattr(net.config, "pad_token_id", None)
     if tokens is not None and isinstance(pad, int) and 0 <= pad < net.config.vocab_size:
         # A decoder's sequence head finds a row's last token by this id, and not by the mask.
         aligned["input_ids"] = aligned["input_ids"].where(alignment.mask, pad)
+    lengths = reaches = alignment.lengths
+    if "position_ids" in aligned:
+        aligned["position_ids"] = aligned["position_ids"].where(alignment.mask, 0)
+        reaches = aligned["position_ids"].amax(1).cpu().numpy() + 1
 
-    packing = Packing(alignment.lengths, mask.shape[1], device)
-    hidden_states = setting(net, arguments, "output_hidden_states") not in (None, False)
-    output = PackedCall(packing, hidden_states).run(net, aligned)
+    groups = list(_groups(lengths, reaches, method, device.type == "cpu"))
+    if len(groups) == 1 and mask.shape[1] <= method.shared_length:
+        output = _run_group(net, aligned, lengths, method)
+    else:
+        output = _run_groups(net, aligned, lengths, groups, method)
     if alignment.moved_rows:
-        restored: dict[int, torch.Tensor] = {}  # The last hidden state is in the output twice.
-
-        def restore(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(restore, value))
-            if value is not None and id(value) not in restored:
-                restored[id(value)] = alignment.restore(value)
-            return restored.get(id(value))
-
-        for name, value in list(output.items()):
-            if name in token_outputs:
-                output[name] = restore(value)
+        # The last hidden state is in the output twice.
+        per_token = (each for name in method.token_outputs for each in tensors_in(output.get(name)))
+        restored = {key: alignment.restore(each) for key, each in _by_id(per_token).items()}
+        _replace_tensors(output, restored)
     return output
+
+
+def _groups(
+    lengths: NDArray[Any], reaches: NDArray[Any], method: Method, on_host: bool
+) -> Iterator[list[int]]:
+    """The rows of each call of the network. Most often one call takes them all."""
+    order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    is_long = reaches[order] > method.shared_length
+    long, shared = order[is_long].tolist(), order[~is_long].tolist()
+    yield from (list(rows) for _, rows in itertools.groupby(long, reaches.__getitem__))
+    # Where attention keeps its padding, a CPU gains by running long and short rows apart.
+    apart = on_host and not method.packs_layers
+    for span in similar_lengths(lengths[shared].tolist()) if apart else [slice(None)]:
+        group: list[int] = []
+        tokens = 0
+        for row, length in zip(shared[span], lengths[shared[span]].tolist(), strict=True):
+            if group and tokens + length > method.most_tokens:
+                yield group
+                group, tokens = [], 0
+            group.append(row)
+            tokens += length
+        if group:
+            yield group
+
+
+def _run_group(net: Any, arguments: dict[str, Any], lengths: NDArray[Any], method: Method) -> Any:
+    mask = arguments["attention_mask"]
+    if lengths.min() == mask.shape[1]:
+        return with_private_tables(net).forward(**without_mask(arguments))
+    hidden_states = setting(net, arguments, "output_hidden_states") not in (None, False)
+    packing = Packing(lengths, mask.shape[1], mask.device)
+    return PackedCall(method, packing, hidden_states).run(net, arguments)
+
+
+def _run_groups(
+    net: Any,
+    arguments: dict[str, Any],
+    lengths: NDArray[Any],
+    groups: list[list[int]],
+    method: Method,
+) -> Any:
+    """Runs each group at its own width, and gathers the outputs in the batch's shape."""
+    count, width = arguments["attention_mask"].shape
+    joined: Any = None
+    for rows in groups:
+        longest = int(lengths[rows].max())
+        output = _run_group(net, rows_of(arguments, rows, slice(longest)), lengths[rows], method)
+        found = {name: tensors_in(value) for name, value in output.items()}
+        if joined is None:
+            joined = output
+            wholes: dict[int, torch.Tensor] = {}
+            for name, tensors in found.items():
+                axes = (count, width) if name in method.token_outputs else (count,)
+                wholes |= {id(each): zeros(each, axes) for each in tensors}
+            _replace_tensors(joined, wholes)
+        for name, tensors in found.items():
+            place = (rows, slice(longest)) if name in method.token_outputs else (rows,)
+            for whole, part in zip(tensors_in(joined[name]), tensors, strict=True):
+                whole[place] = part
+    return joined
+
+
+def rows_of(arguments: dict[str, Any], rows: list[int], columns: Any) -> dict[str, Any]:
+    """The arguments for some rows, at some of their positions."""
+    count = len(arguments["attention_mask"])
+    return {
+        name: value.expand(count, *value.shape[1:])[rows][:, columns]
+        if isinstance(value, torch.Tensor)
+        else value
+        for name, value in arguments.items()
+    }
+
+
+def _by_id(tensors: Iterator[torch.Tensor]) -> dict[int, torch.Tensor]:
+    return {id(each): each for each in tensors}
+
+
+def _replace_tensors(output: Any, replacements: dict[int, torch.Tensor]) -> None:
+    """`replacements` goes by the ids of tensors that the output holds."""
+    for name, value in list(output.items()):
+        if isinstance(value, tuple):
+            output[name] = tuple(replacements.get(id(each), each) for each in value)
+        else:
+            output[name] = replacements.get(id(value), value)

@@ -1,7 +1,6 @@
 """`tb.unpadded`: decides for each call whether the network can leave out the padding."""
 
 import inspect
-import logging
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,19 +9,20 @@ import torch
 from torch import nn
 
 from .._current import current
-from .packed_network import find_layers, shallow_copy
+from .._log import log
+from .copies import shallow_copy
+from .packed_network import Method
 from .packing import UnsupportedError
-from .padded_call import require_supported, run_without_padding, setting
-from .self_check import Verdict, self_check
+from .padded_call import require_supported, run_without_padding, setting, without_mask
+from .self_check import agrees_with_last_row, self_check
+from .varlen import autocast_type, for_ragged_shapes
 
 Module = TypeVar("Module", bound=nn.Module)
-
-_log = logging.getLogger("tritonbatch")
 
 
 def unpadded(net: Module) -> Module:
     """Returns a Hugging Face network that takes and returns the same padded tensors as `net`, and
-    computes nothing for the padding.
+    computes nothing for the padding. `tb.optimized` includes it.
 
         self.net = tb.unpadded(AutoModel.from_pretrained(NAME))
 
@@ -34,17 +34,16 @@ def unpadded(net: Module) -> Module:
     """
     if not isinstance(net, nn.Module):
         raise TypeError(f"tb.unpadded got a {type(net).__name__}, expected a torch.nn.Module")
-    if _is_wrapped(net):
+    if wrapped_network(net) is not None:
         return net
     try:
-        forward = _UnpaddedForward(net)
+        forward = UnpaddedForward(net)
     except UnsupportedError as error:
         _warn(net, str(error))
         return net
-    if problem := forward.verdict({}).problem:
+    if isinstance(problem := forward.method({}), str):
         forward.warn_once(problem)
-    wrapper = shallow_copy(net)
-    vars(wrapper)["forward"] = forward
+    wrapper: Module = forward.wrapper()
     return wrapper
 
 
@@ -54,7 +53,8 @@ def could_be_unpadded(module: nn.Module) -> bool:
     It runs the network on a few short rows, and logs nothing.
     """
     try:
-        return not _is_wrapped(module) and not _UnpaddedForward(module).verdict({}).problem
+        is_bare = wrapped_network(module) is None
+        return is_bare and isinstance(UnpaddedForward(module).method({}), Method)
     except UnsupportedError:
         return False
 
@@ -72,40 +72,58 @@ def first_called(kind: type, work: Callable[[], object]) -> nn.Module | None:
     return called[0] if called else None
 
 
-def _is_wrapped(module: nn.Module) -> bool:
-    forward = inspect.unwrap(module.forward, stop=lambda each: isinstance(each, _UnpaddedForward))
-    return isinstance(forward, _UnpaddedForward)
+def wrapped_network(module: nn.Module) -> nn.Module | None:
+    """The network that `tb.unpadded` or `tb.optimized` made this one of, if either did."""
+    forward = inspect.unwrap(module.forward, stop=lambda each: hasattr(each, "original"))
+    return getattr(forward, "original", None)
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    # A process that has not imported this module holds no Hugging Face network.
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
 def _warn(net: nn.Module, reason: str) -> None:
-    _log.warning("tb.unpadded: %s runs with its padding, because %s", type(net).__name__, reason)
+    log.warning("tb.unpadded: %s runs with its padding, because %s", type(net).__name__, reason)
 
 
-class _UnpaddedForward:
-    """The `forward` of a wrapped network."""
+class UnpaddedForward:
+    """The `forward` of a wrapped network.
+
+    Attributes:
+        original: The network that it wraps.
+        host_attention: Whether attention on the CPU uses the library's kernel.
+        precision: The type of its matrix products, if that is not the type of its weights.
+    """
 
     def __init__(self, net: Any) -> None:
-        # A process that has not imported this module holds no Hugging Face network.
-        modeling = sys.modules.get("transformers.modeling_utils")
-        if modeling is None or not isinstance(net, modeling.PreTrainedModel):
+        if not is_from_transformers(net):
             raise UnsupportedError("it is not a model of the transformers library")
-        if net.main_input_name != "input_ids" or net.config.is_encoder_decoder:
+        parameters = inspect.signature(net.forward).parameters
+        if net.main_input_name != "input_ids" or "decoder_input_ids" in parameters:
             raise UnsupportedError("it is neither a text encoder nor a text decoder")
-        self._net = net
-        self._layers = find_layers(net)
-        self._weighted = next(each for each in self._layers.modules() if hasattr(each, "weight"))
+        self.original = net
+        self.host_attention = False
+        self.precision: torch.dtype | None = None
+        *_, self._weighted = (m for m in net.modules() if m._parameters.get("weight") is not None)
         self._positional = [
             name
-            for name, parameter in inspect.signature(net.forward).parameters.items()
+            for name, parameter in parameters.items()
             if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         ]
-        self._verdicts: dict[tuple[object, ...], Verdict] = {}
+        self.methods: dict[tuple[object, ...], Method | str] = {}
         self._warnings: dict[str, object] = {}
 
     @property
     def __wrapped__(self) -> Any:
         """`generate` reads the signature of `forward`, which `inspect` finds through this."""
-        return self._net.forward
+        return self.original.forward
+
+    def wrapper(self) -> Any:
+        wrapper = shallow_copy(self.original)
+        vars(wrapper)["forward"] = self
+        return wrapper
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._positional, args, strict=False)) | kwargs
@@ -113,45 +131,41 @@ class _UnpaddedForward:
         # The network's own error is the best answer to surplus or repeated arguments.
         if mask is not None and len(arguments) == len(args) + len(kwargs):
             try:
-                verdict = self._accept(arguments)
-                if current.call:
-                    current.call.skipped_padding = True  # The planner need not cut to avoid it.
-                real = int(torch.count_nonzero(mask))
-                if 0 < real < mask.numel():
-                    return self._run(arguments, verdict)
-                if real:  # With no padding, the network need not spend time on the mask either.
-                    return self._net.forward(**arguments | {"attention_mask": None})
+                method = self._accept(arguments)
+                with for_ragged_shapes(mask.device):
+                    return self._run(arguments, method)
             except UnsupportedError as error:
                 self.warn_once(str(error))
-        return self._net.forward(*args, **kwargs)
+        return self.original.forward(*args, **kwargs)
 
-    def verdict(self, arguments: dict[str, Any]) -> Verdict:
-        """The self-check's result. It is repeated for a new device, type or kind of output."""
-        weight = getattr(self._weighted, "weight", None)
-        hidden_states = setting(self._net, arguments, "output_hidden_states") not in (None, False)
-        key = (getattr(weight, "device", None), getattr(weight, "dtype", None), hidden_states)
-        if key not in self._verdicts:
-            self._verdicts[key] = self_check(self._net, hidden_states)
-        return self._verdicts[key]
+    def method(self, arguments: dict[str, Any]) -> Method | str:
+        """The self-check's result. It is repeated for a new device, type or kind of call."""
+        weight = self._weighted.weight
+        hidden_states = bool(setting(self.original, arguments, "output_hidden_states"))
+        embedded = arguments.get("inputs_embeds") is not None
+        key = (weight.device, weight.dtype, hidden_states, embedded)
+        if key not in self.methods:
+            self.methods[key] = self_check(self.original, hidden_states, embedded)
+        return self.methods[key]
 
     def warn_once(self, reason: str) -> None:
         token = object()
         if self._warnings.setdefault(reason, token) is token:  # This is atomic among threads.
-            _warn(self._net, reason)
+            _warn(self.original, reason)
 
-    def _accept(self, arguments: dict[str, Any]) -> Verdict:
+    def _accept(self, arguments: dict[str, Any]) -> Method:
         """Raises `UnsupportedError` if this call has to compute its padding."""
-        net = self._net
-        if self._layers.training:
+        net = self.original
+        if self._weighted.training:
             raise UnsupportedError("it is in training mode. Call eval() on it")
         require_supported(arguments)
         if setting(net, arguments, "output_attentions"):
             raise UnsupportedError("the argument output_attentions is not supported")
-        verdict = self.verdict(arguments)
-        if verdict.problem:
-            raise UnsupportedError(verdict.problem)
+        method = self.method(arguments)
+        if isinstance(method, str):
+            raise UnsupportedError(method)
         if (
-            verdict.makes_cache
+            method.makes_cache
             and setting(net, arguments, "return_dict") is False
             and setting(net, arguments, "output_hidden_states")
             and arguments.get("use_cache") is None
@@ -159,9 +173,31 @@ class _UnpaddedForward:
             raise UnsupportedError(
                 "the hidden states follow the cache in its tuple. Pass use_cache=False"
             )
-        return verdict
+        method.host_attention = self.host_attention
+        return method
 
-    def _run(self, arguments: dict[str, Any], verdict: Verdict) -> Any:
-        net = self._net
-        output = run_without_padding(net, arguments, verdict.token_outputs, verdict.makes_cache)
+    def _run(self, arguments: dict[str, Any], method: Method) -> Any:
+        net, mask = self.original, arguments["attention_mask"]
+        if current.call:  # The planner need not cut a batch to avoid padding that costs nothing.
+            current.call.skipped_padding = method.packs_layers or mask.is_cpu
+        tokens = int(torch.count_nonzero(mask))
+        if not tokens:
+            return net.forward(**arguments)
+        rows, width = mask.shape
+        shares_positions = rows == 1 or arguments.get("position_ids") is None
+        if tokens == rows * width and width <= method.shared_length and shares_positions:
+            return net.forward(**without_mask(arguments))
+
+        output = run_without_padding(net, arguments, method)
+        if method.checked_tokens < tokens <= method.most_tokens:
+            precision = autocast_type(mask.device) or self.precision or self._weighted.weight.dtype
+            if not agrees_with_last_row(net, arguments, output, method, precision):
+                method.most_tokens = method.checked_tokens
+                log.warning(
+                    f"tb.unpadded: {type(net).__name__} gives other answers when {tokens} tokens "
+                    f"share a call, so it now takes {method.most_tokens} at a time"
+                )
+                output = run_without_padding(net, arguments, method)
+            elif mask.count_nonzero(1).min() <= Method.checked_tokens:
+                method.checked_tokens = tokens  # A long row would have had the same fault alone.
         return output.to_tuple() if setting(net, arguments, "return_dict") is False else output

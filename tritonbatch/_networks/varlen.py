@@ -1,15 +1,20 @@
-"""Torch's GPU kernels for attention over rows of different lengths, in one launch.
+"""Kernels for attention over rows of different lengths in one call: torch's on a GPU, and the
+library's own on the CPU.
 
 Which of them exist, and for which types and sizes, depends on the release of torch and on the
 card. Each is therefore tried on a small case, and used only if it gives the right answer.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .. import _layers
 
 
 class Window(NamedTuple):
@@ -60,12 +65,54 @@ def _memory_efficient(
     return mixed[0]
 
 
+def _host(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    offsets: torch.Tensor,
+    longest: int,
+    window: Window,
+    scale: float | None,
+) -> Any:
+    """The kernel in csrc/attention.hpp, which takes FP32 only."""
+    mixed = query.new_empty(query.shape)
+    parts = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key, value))
+    queries, keys, values = (each.numpy() for each in parts)
+    scale = query.shape[2] ** -0.5 if scale is None else scale
+    threads = torch.get_num_threads()
+    _layers.attend(queries, keys, values, mixed.numpy(), offsets.tolist(), window, scale, threads)
+    return mixed
+
+
+def launches_are_costly(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    """The type to which autocast now lowers matrix products on the device, if it is on."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    empty = torch.empty(0, 0, device=device)
+    lowered = (empty @ empty).dtype
+    return None if lowered == empty.dtype else lowered
+
+
+def for_ragged_shapes(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Keeps torch from cuDNN's attention, which takes long to plan for each new shape."""
+    if not launches_are_costly(device):
+        return contextlib.nullcontext()
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(backends)
+
+
 def find_kernel(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: Window
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: Window, on_host: bool
 ) -> Kernel | None:
-    """A kernel that suits these `[1, heads, tokens, size]` tensors, if there is one."""
+    """A kernel that suits these `[1, heads, tokens, size]` tensors, if there is one. For tensors
+    on the CPU there is none unless `on_host` asks for it."""
     alike = all(each.dtype == query.dtype and each.shape == query.shape for each in (key, value))
-    if not query.is_cuda or not alike or any(each.requires_grad for each in (query, key, value)):
+    needs_gradients = any(each.requires_grad for each in (query, key, value))
+    if not (query.is_cuda or on_host) or not alike or needs_gradients:
         return None
     return _working_kernel(query.device, query.dtype, query.shape[-1], window)
 
@@ -92,7 +139,7 @@ def _working_kernel(
         rows.append(mixed[0].transpose(0, 1))
     expected = torch.cat(rows).float()
 
-    for kernel in (_flash, _memory_efficient):
+    for kernel in (_host,) if device.type == "cpu" else (_flash, _memory_efficient):
         try:
             found = kernel(parts[0], parts[1], parts[2], offsets, lengths[0], window, scale)
             if torch.allclose(found.float(), expected, rtol=0.02, atol=0.02):

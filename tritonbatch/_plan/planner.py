@@ -64,8 +64,8 @@ class Planner:
         """The size of one call on all the items."""
         return Load(*self._cutter(geometry).load(items))
 
-    def row_fits(self, item: Item, geometry: Geometry) -> bool:
-        return self.load([_Rows(1, item.size)], geometry).fits
+    def fits(self, rows: int, size: tuple[int, ...], geometry: Geometry) -> bool:
+        return self.load([_Rows(rows, size)], geometry).fits
 
     def has_memory(self, load: Load) -> bool:
         """Whether the call is within the learned limit, or cannot be made any smaller."""

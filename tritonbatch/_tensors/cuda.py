@@ -36,6 +36,10 @@ class CudaChannel:
     def is_resident(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and value.is_cuda
 
+    def adopt(self, value: Any) -> Any:
+        is_elsewhere = self.is_resident(value) and value.device != self.device
+        return value.to(self.device) if is_elsewhere else value
+
     def host_buffer(self, size: int, pinned: bool) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
 
@@ -116,6 +120,9 @@ class CudaDevice(TorchDevice):
     def activate(self) -> None:
         pytorch.activate(self.name)
 
+    def expect_ragged_shapes(self) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # Its attention plans anew for each shape.
+
     def inspect(self, layout: Layout, requests: list[Inputs]) -> list[Verdict]:
         """Also checks the bounds of tensors on the device, which the host kernel cannot read."""
         verdicts = super().inspect(layout, requests)
@@ -138,6 +145,9 @@ class CudaDevice(TorchDevice):
         return verdicts
 
     def collate(self, layout: Layout, requests: list[Inputs], max_bytes: int = NO_LIMIT) -> Batch:
+        # The kernel reads a tensor where it lies, and a model may have left state on another GPU.
+        adopt = self._channel.adopt
+        requests = [{name: adopt(each[name]) for name in layout.index} for each in requests]
         with self._channel.current():  # Older torch exports the current device's tensors only.
             return self._stager.collate(layout, requests, max_bytes)
 

@@ -31,6 +31,9 @@ class Device:
     def activate(self) -> None:
         """Makes this the calling thread's current device."""
 
+    def expect_ragged_shapes(self) -> None:
+        """Turns off what would take long to prepare for each new shape."""
+
     def inference(self) -> contextlib.AbstractContextManager[Any]:
         """The mode in which the author's code runs."""
         return contextlib.nullcontext()

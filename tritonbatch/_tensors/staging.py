@@ -41,6 +41,9 @@ class Channel(Protocol):
     def is_resident(self, value: Any) -> bool:
         """Whether it is a tensor on such a device."""
 
+    def adopt(self, value: Any) -> Any:
+        """The value itself or, for a tensor on another such device, its copy on this one."""
+
     def host_buffer(self, size: int, pinned: bool) -> Any:
         """An aligned uint8 tensor. The device can read a pinned one by itself."""
 

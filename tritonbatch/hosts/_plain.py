@@ -5,6 +5,7 @@ from .._engine.inline import run_inline
 from .._engine.loop import Engine
 from .._engine.records import Outcome, Request, Server
 from .._errors import ConfigError
+from ._warm_up import warm_up
 
 
 def plain_engine(definition: Definition, server: str) -> Engine:
@@ -15,6 +16,7 @@ def plain_engine(definition: Definition, server: str) -> Engine:
             f"{server} takes all answers together and from the host, so it cannot use "
             'scheduler="preemptive" or keep_on_device. Remove the option'
         )
+    warm_up(engine, definition.hooks)
     return engine
 
 

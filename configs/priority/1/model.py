@@ -10,7 +10,7 @@ class TritonPythonModel(tb.Model):
         torch.manual_seed(0)
         net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
         # An urgent call may now run between two layers, so predict must keep nothing on self.
-        self.net = tb.interruptible(net)
+        self.net = tb.interruptible(tb.optimized(net))
 
     def predict(self, batch):
         return {"embedding": (self.net(batch["input_ids"]) * batch["mask"][..., None]).sum(1)}

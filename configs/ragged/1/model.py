@@ -9,7 +9,8 @@ class TritonPythonModel(tb.Model):
 
     def load(self):
         torch.manual_seed(0)
-        self.net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
+        net = torch.nn.Embedding(1000, 8)  # your model goes here
+        self.net = tb.optimized(net.to(self.device).eval())
 
     def predict(self, batch):
         tokens = self.net(batch["input_ids"])

@@ -8,7 +8,7 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"  # your model goes here, as a na
 
 class TritonPythonModel(tb.Model):
     def load(self):
-        self.net = tb.unpadded(AutoModel.from_pretrained(NAME).to(self.device).eval())
+        self.net = tb.optimized(AutoModel.from_pretrained(NAME).to(self.device).eval())
         tokens = tb.decode.tokens(NAME, max_length=256, truncate=True)
         self.inputs = {"text": tb.Input(decode=tokens, mask="mask")}
 

@@ -10,7 +10,7 @@ LONGEST = 15  # An answer has at most this many tokens.
 class TritonPythonModel(tb.Model):
     def load(self):
         net = AutoModelForQuestionAnswering.from_pretrained(NAME)
-        self.net = tb.unpadded(net.to(self.device).eval())
+        self.net = tb.optimized(net.to(self.device).eval())
         windows = tb.decode.tokens(NAME, after="question", max_length=384, stride=128, offsets=True)
         self.inputs = {"document": tb.Input(decode=windows, mask="mask")}
 

@@ -14,7 +14,7 @@ class TritonPythonModel(tb.Model):
     }
 
     def load(self):
-        self.net = tb.unpadded(AutoModel.from_pretrained(NAME).to(self.device).eval())
+        self.net = tb.optimized(AutoModel.from_pretrained(NAME).to(self.device).eval())
 
     def predict(self, batch):
         hidden = self.net(**batch).last_hidden_state

@@ -18,7 +18,7 @@ class TritonPythonModel(tb.Model):
     }
 
     def load(self):
-        self.net = AutoModelForCausalLM.from_pretrained(NAME).to(self.device).eval()
+        self.net = tb.optimized(AutoModelForCausalLM.from_pretrained(NAME).to(self.device).eval())
         self.tokenizer = AutoTokenizer.from_pretrained(NAME)
         tokens = tb.decode.tokens(self.tokenizer, max_length=512)
         self.inputs = {

@@ -11,7 +11,7 @@ class TritonPythonModel(tb.Model):
 
     def load(self):
         net = AutoModelForImageClassification.from_pretrained(NAME)
-        self.net = net.to(self.device, memory_format=torch.channels_last).eval()
+        self.net = tb.optimized(net.to(self.device).eval())
         self.mean = torch.tensor([0.485, 0.456, 0.406], device=self.device).view(3, 1, 1)
         self.spread = torch.tensor([0.229, 0.224, 0.225], device=self.device).view(3, 1, 1)
 

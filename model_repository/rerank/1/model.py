@@ -8,7 +8,7 @@ NAME = "cross-encoder/ms-marco-MiniLM-L6-v2"
 class TritonPythonModel(tb.Model):
     def load(self):
         net = AutoModelForSequenceClassification.from_pretrained(NAME)
-        self.net = tb.unpadded(net.to(self.device).eval())
+        self.net = tb.optimized(net.to(self.device).eval())
         pairs = tb.decode.tokens(NAME, after="query", types="types", truncate=True)
         self.inputs = {"passage": tb.Input(decode=pairs, mask="mask")}
 

@@ -11,7 +11,7 @@ class TritonPythonModel(tb.Model):
 
     def load(self):
         net = AutoModelForTokenClassification.from_pretrained(NAME)
-        self.net = tb.unpadded(net.to(self.device).eval())
+        self.net = tb.optimized(net.to(self.device).eval())
         tokenizer = AutoTokenizer.from_pretrained(NAME)
         self.inputs = {"text": tb.Input(decode=tb.decode.tokens(tokenizer), mask="mask")}
         self.words = np.array(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))

@@ -11,7 +11,8 @@ class TritonPythonModel(tb.Model):
     inputs = {"audio": tb.Input(decode=tb.decode.audio(rate=RATE))}
 
     def load(self):
-        self.net = WhisperForConditionalGeneration.from_pretrained(NAME).to(self.device).eval()
+        net = WhisperForConditionalGeneration.from_pretrained(NAME)
+        self.net = tb.optimized(net.to(self.device).eval())
         self.processor = WhisperProcessor.from_pretrained(NAME)
 
     def fan_out(self, row):

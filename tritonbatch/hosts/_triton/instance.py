@@ -17,6 +17,7 @@ from ..._errors import ConfigError
 from ..._spec.config import ModelConfig
 from ..._spec.options import Options, with_parameters
 from ..._tensors.arrays import torch_module
+from .._warm_up import warm_up
 from .heap import collect_requests, exempt_loaded_objects, keep_freed_memory
 from .metrics import Metrics
 from .wire import ServerLog, Wire
@@ -41,8 +42,11 @@ def instance_device(args: Mapping[str, str], options: Any) -> Any:
     name = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
     declared = options if isinstance(options, Options) else Options()
     parameters = ModelConfig.read(json.loads(args["model_config"])).parameters
-    if with_parameters(declared, parameters).arrays == "numpy":
+    options = with_parameters(declared, parameters)
+    if options.arrays == "numpy":
         return name
+    if options.torch_threads:  # Already now, since `tb.optimized` times the network in `load`.
+        torch_module().set_threads(options.torch_threads)
     return torch_module().activate(torch_module().check_device(name))
 
 
@@ -90,7 +94,12 @@ class Instance:
         return "preemptive" if options.join or (options.until and can_join) else options.scheduler
 
     def finish_loading(self) -> None:
-        """Tunes the process, and logs where batches run and what would defeat batching."""
+        """Warms up, tunes the process, and logs where batches run and what would defeat them."""
+        try:
+            warm_up(self.engine, self.definition.hooks, has_threads=bool(self._preemptive))
+        except ConfigError:
+            self.stop()
+            raise
         exempt_loaded_objects()
         if not self.engine.device.is_asynchronous:
             keep_freed_memory()

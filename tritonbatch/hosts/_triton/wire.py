@@ -15,6 +15,7 @@ import numpy as np
 from ... import _kernel
 from ..._engine.records import Outcome, Request, Server
 from ..._errors import ConfigError, Failure
+from ..._log import printable
 from ..._spec.config import ARRIVAL_PARAMETER, ModelConfig, SequencePlace
 from ..._spec.dtypes import BF16, BYTES
 from ..._tensors.arrays import torch_module
@@ -41,7 +42,7 @@ class ServerLog:
         self._prefix = f"tritonbatch: {model}: "
 
     def _line(self, message: str) -> str:
-        return self._prefix + _printable(message)
+        return self._prefix + printable(message)
 
     def info(self, message: str) -> None:
         self._logger.log_info(self._line(message))
@@ -51,11 +52,6 @@ class ServerLog:
 
     def error(self, message: str) -> None:
         self._logger.log_error(self._line(message))
-
-
-def _printable(text: str) -> str:
-    """The server takes C strings in UTF-8: no lone surrogates, and nothing after a NUL."""
-    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
 
 
 @functools.cache
@@ -108,8 +104,9 @@ class Wire:
         self._tensors = Tensors()
         self._check_types()
         self._bf16 = {name for name, tensor in config.inputs.items() if tensor.dtype is BF16}
-        self._on_host = config.parameters.get("FORCE_CPU_ONLY_INPUT_TENSORS", "yes") == "yes"
-        self._simple = self._tensors.numpy_is_sound and self._on_host and not self._bf16
+        on_host = config.parameters.get("FORCE_CPU_ONLY_INPUT_TENSORS", "yes") == "yes"
+        self._simple = self._tensors.numpy_is_sound and on_host and not self._bf16
+        self._has_read_from_gpu = False  # Since the last wait for it.
         self._has_timeout = hasattr(self._backend.InferenceRequest, "timeout")
 
     def server(self) -> Server:
@@ -205,6 +202,8 @@ class Wire:
 
     def _inputs(self, handle: Any, device: Device, copy: bool) -> dict[str, Any]:
         device.activate()
+        tensors = handle.inputs()
+        self._has_read_from_gpu |= not all(each.is_cpu() for each in tensors)
         return {
             each.name(): self._tensors.read(
                 each,
@@ -212,12 +211,13 @@ class Wire:
                 copy,
                 each.name() in self._bf16,
             )
-            for each in handle.inputs()
+            for each in tensors
         }
 
     def release_inputs(self, device: Device) -> None:
         """Waits until the GPU has read the inputs that Triton frees when `execute` returns."""
-        if not self._on_host:
+        if self._has_read_from_gpu:
+            self._has_read_from_gpu = False
             with contextlib.suppress(RuntimeError):  # The next call finds out about a dead context.
                 device.settle()
 
@@ -234,7 +234,7 @@ class Wire:
         """Always a new TritonError: one that is shared by two responses crashes the server."""
         kind = self._backend.TritonError
         message = f"{failure.code}: " * self.names_codes + failure.message
-        error = kind(_printable(message), getattr(kind, failure.code))
+        error = kind(printable(message), getattr(kind, failure.code))
         return self._backend.InferenceResponse(output_tensors=[], error=error)
 
     def send(self, outcome: Outcome) -> None:

@@ -8,7 +8,8 @@ class TritonPythonModel(tb.Model):
 
     def load(self):
         torch.manual_seed(0)
-        self.net = torch.nn.Linear(8, 4).to(self.device).eval()  # your model goes here
+        net = torch.nn.Linear(8, 4)  # your model goes here
+        self.net = tb.optimized(net.to(self.device).eval())
 
     def predict(self, batch):
         return {"scores": self.net(batch["tokens"].sum(1))}

@@ -1,0 +1,93 @@
+// Python bindings: tritonbatch._layers. The types are in tritonbatch/_layers.pyi.
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include "attention.hpp"
+#include "winograd.hpp"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace {
+
+using Floats = py::array_t<float, 0>;
+
+tb::Heads heads_of(const Floats& array, const Floats& query) {
+  constexpr auto kItem = static_cast<py::ssize_t>(sizeof(float));
+  if (array.ndim() != 3 || array.shape(0) != query.shape(0) || array.shape(2) != query.shape(2) ||
+      array.size() == 0 || query.shape(1) % array.shape(1)) {
+    throw py::value_error("expected arrays of [tokens, heads, size] that agree");
+  }
+  if ((array.strides(2) != kItem && array.shape(2) > 1) || array.strides(0) % kItem ||
+      array.strides(1) % kItem) {
+    throw py::value_error("expected aligned arrays whose last axis is dense");
+  }
+  return {const_cast<float*>(array.data()), array.shape(1), array.strides(0) / kItem,
+          array.strides(1) / kItem};
+}
+
+void attend(const Floats& query, const Floats& key, const Floats& value, const Floats& output,
+            std::vector<int64_t> offsets, std::pair<int64_t, int64_t> window, float scale,
+            int64_t threads, int64_t lanes) {
+  tb::Attention job{heads_of(query, query),
+                    heads_of(key, query),
+                    heads_of(value, query),
+                    heads_of(output, query),
+                    query.shape(2),
+                    std::move(offsets),
+                    0,
+                    0,
+                    scale};
+  const int64_t tokens = query.shape(0);
+  if (job.key.heads != job.value.heads || job.output.heads != job.query.heads ||
+      !output.writeable()) {
+    throw py::value_error("expected values like the keys, and a writable output like the queries");
+  }
+  if (job.offsets.empty() || job.offsets.front() != 0 || job.offsets.back() != tokens ||
+      !std::is_sorted(job.offsets.begin(), job.offsets.end())) {
+    throw py::value_error("expected offsets that rise from 0 to the number of tokens");
+  }
+  job.before = window.first < 0 ? tokens : std::min(window.first, tokens);
+  job.after = window.second < 0 ? tokens : std::min(window.second, tokens);
+  const py::gil_scoped_release unlocked;
+  tb::attend(job, threads, lanes);
+}
+
+using Dense = py::array_t<float, py::array::c_style>;
+
+tb::Tiling tiling_of(Dense& images, Dense& tiles) {
+  if (images.ndim() != 4 || images.shape(3) % tb::kChannelsAtOnce) {
+    throw py::value_error("expected images of [count, height, width, a multiple of 16 channels]");
+  }
+  const tb::Tiling job{images.mutable_data(), tiles.mutable_data(), images.shape(0),
+                       images.shape(1),       images.shape(2),      images.shape(3)};
+  if (tiles.size() != job.count * job.down() * job.across() * 36 * job.channels) {
+    throw py::value_error("expected 36 values for each tile and channel");
+  }
+  return job;
+}
+
+void to_tiles(Dense& images, Dense& tiles, int64_t threads) {
+  const tb::Tiling job = tiling_of(images, tiles);
+  const py::gil_scoped_release unlocked;
+  tb::to_tiles(job, threads);
+}
+
+void from_tiles(Dense& tiles, Dense& images, const Dense& bias, float floor, int64_t threads) {
+  const tb::Tiling job = tiling_of(images, tiles);
+  if (bias.size() != job.channels) throw py::value_error("expected a bias for each channel");
+  const float* values = bias.data();
+  const py::gil_scoped_release unlocked;
+  tb::from_tiles(job, values, floor, threads);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_layers, module) {
+  module.def("attend", attend, "query"_a.noconvert(), "key"_a.noconvert(), "value"_a.noconvert(),
+             "output"_a.noconvert(), "offsets"_a, "window"_a, "scale"_a, "threads"_a,
+             "lanes"_a = tb::kMostLanes);
+  module.def("to_tiles", to_tiles, "images"_a.noconvert(), "tiles"_a.noconvert(), "threads"_a);
+  module.def("from_tiles", from_tiles, "tiles"_a.noconvert(), "images"_a.noconvert(),
+             "bias"_a.noconvert(), "floor"_a, "threads"_a);
+}

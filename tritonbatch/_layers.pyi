@@ -1,0 +1,20 @@
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+def attend(
+    query: NDArray[Any],
+    key: NDArray[Any],
+    value: NDArray[Any],
+    output: NDArray[Any],
+    offsets: Sequence[int],
+    window: tuple[int, int],
+    scale: float,
+    threads: int,
+    lanes: int = 16,
+) -> None: ...
+def to_tiles(images: NDArray[Any], tiles: NDArray[Any], threads: int) -> None: ...
+def from_tiles(
+    tiles: NDArray[Any], images: NDArray[Any], bias: NDArray[Any], floor: float, threads: int
+) -> None: ...

@@ -1,0 +1,26 @@
+"""The log for what the library decides or warns of, wherever no host is at hand to take it."""
+
+import importlib
+import logging
+import sys
+
+log = logging.getLogger("tritonbatch")
+
+
+def printable(text: str) -> str:
+    """Triton takes C strings in UTF-8: no lone surrogates, and nothing after a NUL."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+
+
+class _ToTriton(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logger = importlib.import_module("triton_python_backend_utils").Logger
+        write = logger.log_info if record.levelno < logging.WARNING else logger.log_warn
+        write(printable(f"tritonbatch: {record.getMessage()}"))
+
+
+# Only the process that Triton starts for a model has this module built in.
+if "c_python_backend_utils" in sys.builtin_module_names:
+    log.addHandler(_ToTriton())
+    log.setLevel(logging.INFO)
+    log.propagate = False

@@ -1,0 +1,49 @@
+"""Tells rounding from a wrong answer, and times ways of computing against each other."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Name = TypeVar("Name")
+
+_MOST_ROUNDS = 7
+
+
+def is_close(
+    found: torch.Tensor, expected: torch.Tensor, precision: torch.dtype, strictness: float = 1
+) -> bool:
+    """Allows for rounding in the type `precision`, relative to the largest value."""
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return False
+    tolerance = {torch.bfloat16: 0.06, torch.float16: 0.01}.get(precision, 1e-4)
+    if found.is_cuda:  # A GPU may multiply FP32 matrices with the precision of FP16.
+        tolerance = max(tolerance, 0.005)
+    finite = expected.isfinite()  # A network may hide some logits with an infinity.
+    if not finite.any() or not torch.equal(found.isfinite(), finite):
+        return torch.equal(found, expected)
+    found, expected = found[finite].float(), expected[finite].float()
+    return bool((found - expected).abs().max() <= tolerance / strictness * expected.abs().max())
+
+
+def race(
+    ways: Mapping[Name, Callable[[], object]], device: torch.device, seconds: float
+) -> dict[Name, float]:
+    """The best time of each way. They take turns, so that a busy moment favours none.
+
+    The first round only warms them up, unless it alone takes twice the `seconds` allowed.
+    """
+    best = dict.fromkeys(ways, math.inf)
+    began = time.perf_counter()
+    for number in range(_MOST_ROUNDS):
+        for name, way in ways.items():
+            started = time.perf_counter()
+            way()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            best[name] = min(best[name], time.perf_counter() - started)
+        if time.perf_counter() - began > (seconds if number else 2 * seconds):
+            break
+    return best

@@ -1,0 +1,96 @@
+"""Convolutions on channels-last images, together with the steps that follow them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from . import winograd
+from .derived import Derived, may_replace
+from .projection import ACTIVATIONS, PACKED, TORCH
+
+WINOGRAD = "Winograd's"  # It takes the convolutions that suit it, and leaves the rest to PACKED.
+
+
+def is_convolution(module: nn.Module) -> bool:
+    if type(module) is not nn.Conv2d or type(module._parameters.get("weight")) is not nn.Parameter:
+        return False
+    return module.padding_mode == "zeros" and not isinstance(module.padding, str)
+
+
+def is_foldable(module: nn.Module) -> bool:
+    return type(module) is nn.BatchNorm2d and module.track_running_stats
+
+
+class Convolution(nn.Module):
+    """A convolution, then a batch norm, the addition of a shortcut and an activation, each of which
+    may be missing. The norm is folded into a copy of the weights."""
+
+    def __init__(
+        self,
+        layers: tuple[Any, ...],
+        kernel: str,
+        precision: torch.dtype | None,
+        activation: str,
+        has_shortcut: bool,
+    ) -> None:
+        super().__init__()
+        self.layers = layers
+        if kernel == WINOGRAD and (precision or has_shortcut or not winograd.suits(layers[0])):
+            kernel = PACKED
+        self.kernel, self.precision, self.activation = kernel, precision, activation
+        self.weights = Derived(layers, self._prepare)
+        layer = layers[0]
+        self._geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
+        self._timed_on = (layer.weight.device, layer.weight.dtype)
+
+    def copied_bytes(self) -> int:
+        values = int(self.layers[0].weight.numel()) * (4 if self.kernel == WINOGRAD else 1)
+        return values * (self.precision or self._timed_on[1]).itemsize
+
+    def forward(self, images: torch.Tensor, shortcut: Any = None) -> Any:
+        layer, activate = self.layers[0], ACTIVATIONS[self.activation]
+        suits = images.ndim == 4 and images.dtype == layer.weight.dtype and images.numel()
+        if not (suits and may_replace(images)):
+            for each in self.layers:
+                images = type(each).forward(each, images)
+            return activate(images if shortcut is None else images + shortcut)
+        kernel, weight, bias = self.weights.get(images.shape)
+        if kernel == WINOGRAD:
+            result = winograd.convolve(images, weight, bias, self.activation == "relu")
+            return result if self.activation == "relu" else activate(result)
+        lowered = images.to(self.precision or images.dtype, memory_format=torch.channels_last)
+        operator = torch.ops.mkldnn._convolution_pointwise if kernel == PACKED else None
+        settings = (weight, bias, *self._geometry)
+        algorithm = "none" if self.activation == "gelu" else None
+        if operator and shortcut is None:
+            result = operator.default(lowered, *settings, self.activation or "none", [], algorithm)
+            return result.to(images.dtype)
+        if operator and not self.precision and not algorithm and shortcut.dtype == images.dtype:
+            activation = self.activation or None
+            return operator.binary(lowered, shortcut, *settings, "add", None, activation, [], None)
+        if operator:
+            result = operator.default(lowered, *settings, "none", [], None)
+        else:
+            padding, stride, dilation, groups = self._geometry
+            result = functional.conv2d(lowered, weight, bias, stride, padding, dilation, groups)
+        result = result.to(images.dtype)
+        result = result if shortcut is None else result + shortcut
+        return result.relu_() if self.activation == "relu" else activate(result)
+
+    def _prepare(self, shape: torch.Size | None = None) -> tuple[str, Any, Any]:
+        layer, *norms = self.layers
+        weight, bias = layer.weight.detach(), layer.bias
+        kernel = self.kernel if (weight.device, weight.dtype) == self._timed_on else TORCH
+        for norm in norms:
+            statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+            weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *statistics)
+        weight = weight.detach().to(self.precision or weight.dtype)
+        bias = None if bias is None else bias.detach().to(weight.dtype)
+        if kernel == WINOGRAD:
+            return kernel, winograd.pack(weight), torch.zeros(len(weight)) if bias is None else bias
+        if kernel == PACKED:
+            packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._geometry, shape)
+            return kernel, packed, bias
+        return kernel, weight.contiguous(memory_format=torch.channels_last), bias
