@@ -5,13 +5,13 @@ share their compiled code. It has dynamic shapes, and is made while the network 
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx.experimental import _config as shape_config
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -20,6 +20,7 @@ from .copies import Forward, is_opaque
 from .derived import Derived, may_replace
 from .fusion import is_small_block
 
+_SHAPE_CONFIG: Any = importlib.import_module("torch.fx.experimental._config")
 _MOST_GRAPHS = 256  # torch's own limit of 8 for each class is too few for a ResNet's blocks.
 _BUCKETS_PER_DOUBLING = 8
 
@@ -96,7 +97,7 @@ class Region:
                 "accumulated_cache_size_limit": _MOST_GRAPHS,
             }
             # Sizes that are equal in the sample, such as an image's sides, may differ later.
-            with torch._dynamo.config.patch(limits), shape_config.patch(use_duck_shape=False):
+            with torch._dynamo.config.patch(limits), _SHAPE_CONFIG.patch(use_duck_shape=False):
                 result = self._compiling(self._forward, args, kwargs)
             self.is_warm |= current.warming_up
         # The next replay of any CUDA graph may overwrite the result.

@@ -101,7 +101,11 @@ def _guesses(net: Any) -> Iterator[Sample]:
         )
         if {"input_ids", "attention_mask"} <= names.keys():
             pad = getattr(config, "pad_token_id", None)  # Some heads find a row's end by this id.
-            ids = ids.where(mask.to(ids.device), pad) if pad in range(count) else ids
+            ids = (
+                ids.where(mask.to(ids.device), pad)
+                if isinstance(pad, int) and 0 <= pad < count
+                else ids
+            )
             extra = {name: each.repeat(len(ids), 1) for name, each in extra.items()}
             yield Sample((), {"input_ids": ids, "attention_mask": mask.to(ids), **extra})
         yield Sample((ids,))
