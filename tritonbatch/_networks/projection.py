@@ -67,6 +67,20 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def _by_onednn(values: torch.Tensor, weight: Any, bias: Any, activation: str) -> Any:
+    algorithm = "none" if activation == "gelu" else ""
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return multiply(values, weight, bias, activation or "none", [], algorithm)
+
+
+# Inductor fails on oneDNN's own operator unless the weights are frozen. It leaves this one alone.
+_library = torch.library.Library("tritonbatch", "FRAGMENT")
+_library.define("linear(Tensor values, Tensor weight, Tensor? bias, str activation) -> Tensor")
+_library.impl("linear", _by_onednn, "CPU")
+_library.impl("linear", _by_onednn, "MkldnnCPU")
+_library.impl("linear", lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")
+
+
 class Projection(nn.Module):
     """One matrix product for linear layers that read the same input, with their activation.
 
@@ -109,10 +123,8 @@ class Projection(nn.Module):
         if kernel == TORCH:
             result = ACTIVATIONS[self.activation](functional.linear(lowered, weight, bias))
         else:
-            algorithm = "none" if self.activation == "gelu" else ""
-            result = torch.ops.mkldnn._linear_pointwise.default(
-                lowered, weight, bias, self.activation or "none", [], algorithm
-            )
+            multiply = torch.ops.tritonbatch.linear if torch.compiler.is_compiling() else _by_onednn
+            result = multiply(lowered, weight, bias, self.activation)
         return result.to(values.dtype) if self.precision else result
 
     def _prepare(self) -> tuple[str, torch.Tensor, torch.Tensor | None]:
