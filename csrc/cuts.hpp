@@ -16,6 +16,7 @@ struct Extent {
   int axes;      // how many of the row's variable sizes are this input's
   double bytes;  // bytes per position, the mask's included
   bool packed;
+  bool limited;  // whether the limit on elements applies, which it does not to state
 };
 
 // Budgets for one call, counting padding and filler rows.
@@ -183,7 +184,7 @@ class Cutter {
         positions = group.total[axis] + (size.rows - group.rows) * filler;
       }
       size.elements += positions * extent.fixed;
-      size.largest = std::max(size.largest, positions * extent.fixed);
+      if (extent.limited) size.largest = std::max(size.largest, positions * extent.fixed);
       size.bytes += positions * extent.bytes;
     }
     return size;

@@ -86,6 +86,7 @@ void bind_tensors(py::module_& module) {
       .def("write", &Stage::write, "buffer"_a.noconvert(), "address"_a);
   module.def("survey", survey, "requests"_a);
   module.def("split", split, "array"_a, "shapes"_a, "left"_a, "flat"_a, "wanted"_a, "borrow"_a);
+  module.def("split_rows", split_rows, "array"_a, "sent"_a, "wanted"_a, "borrow"_a);
   module.def("simulate", simulate, "blocks"_a, "count"_a, "axes"_a, "largest_bytes"_a);
   module.def("set_threads", [](int64_t threads) { copy_threads = threads; }, "threads"_a);
 }
@@ -104,16 +105,16 @@ void bind_values(py::module_& module) {
 
 void bind_planning(py::module_& module) {
   py::class_<Cutter>(module, "Cutter")
-      .def(
-          py::init([](const std::vector<std::tuple<double, int, double, bool>>& inputs, double rows,
-                      double elements, double bytes, Shape allowed_rows, Shape allowed_lengths) {
-            std::vector<Extent> extents;
-            for (const auto& [fixed, axes, size, packed] : inputs) {
-              extents.push_back({fixed, axes, size, packed});
-            }
-            return Cutter(extents, {rows, elements, bytes, allowed_rows, allowed_lengths});
-          }),
-          "inputs"_a, "rows"_a, "elements"_a, "bytes"_a, "allowed_rows"_a, "allowed_lengths"_a)
+      .def(py::init([](const std::vector<std::tuple<double, int, double, bool, bool>>& inputs,
+                       double rows, double elements, double bytes, Shape allowed_rows,
+                       Shape allowed_lengths) {
+             std::vector<Extent> extents;
+             for (const auto& [fixed, axes, size, packed, limited] : inputs) {
+               extents.push_back({fixed, axes, size, packed, limited});
+             }
+             return Cutter(extents, {rows, elements, bytes, allowed_rows, allowed_lengths});
+           }),
+           "inputs"_a, "rows"_a, "elements"_a, "bytes"_a, "allowed_rows"_a, "allowed_lengths"_a)
       .def(
           "load",
           [](const Cutter& self, const py::list& items) {

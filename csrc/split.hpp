@@ -75,4 +75,19 @@ inline py::list split(const py::array& array, const Shapes& shapes, bool left, b
   return parts;
 }
 
+// The same for whole rows. Column 0 of `sent` holds the rows of each part.
+inline py::list split_rows(const py::array& array, const Shapes& sent,
+                           const std::optional<std::vector<bool>>& wanted, bool borrow) {
+  if (sent.ndim() != 2 || sent.shape(1) < 1 || array.ndim() < 1) {
+    throw py::value_error("the parts' shapes do not match the array");
+  }
+  const py::ssize_t count = sent.shape(0), rank = array.ndim();
+  Shapes shapes({count, rank});
+  for (py::ssize_t i = 0; i < count; ++i) {
+    std::copy_n(array.shape(), rank, shapes.mutable_data(i, 0));
+    *shapes.mutable_data(i, 0) = *sent.data(i, 0);
+  }
+  return split(array, shapes, false, false, wanted, borrow);
+}
+
 }  // namespace tb

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import math
 import resource
 import subprocess
 import sys
@@ -16,19 +17,21 @@ import orjson
 from PIL import Image
 
 import tritonbatch as tb
+from tritonbatch import _kernel
 from tritonbatch._cli.tools.server import embedded_root
 from tritonbatch._engine.definition import Definition, Hooks
-from tritonbatch._engine.inline import run_inline
-from tritonbatch._engine.loop import Engine
+from tritonbatch._engine.engine import Engine
+from tritonbatch._engine.inline import Inline
 from tritonbatch._engine.preemptive import Preemptive
-from tritonbatch._engine.records import Outcome, Request, Server
+from tritonbatch._engine.records import HostCapabilities, Outputs, Request
 from tritonbatch._spec.config import ModelConfig
+from tritonbatch._tensors.layout import Layout
 from tritonbatch.hosts._triton.heap import exempt_loaded_objects
 from tritonbatch.hosts._triton.wire import speed_up_serialising
 
 from .rounds import Figure, interleave, mixed_lengths
 
-Execute = Callable[[list[np.ndarray]], list[Outcome]]
+Execute = Callable[[list[np.ndarray]], list[Outputs]]
 
 
 def model(
@@ -41,10 +44,10 @@ def model(
     )
     config = ModelConfig.read({"max_batch_size": 100_000, "input": [x], "output": [y]})
     chosen = tb.Options(max_rows=128, max_queue_rows=100_000, **options)
-    responses: list[Outcome] = []
+    responses: list[Any] = []
     finished, expected = threading.Event(), [0]
 
-    def send(response: Outcome) -> None:
+    def send(_: Request, response: Any, is_final: bool) -> None:
         responses.append(response)
         if len(responses) == expected[0]:
             finished.set()
@@ -52,11 +55,12 @@ def model(
     definition = Definition(
         config, Hooks(predict=predict), {"x": declared}, {"y": tb.Output()}, chosen
     )
-    engine = Engine(definition, Server(send, copies_outputs=True))
+    engine = Engine(definition, HostCapabilities(send, copies_outputs=True))
+    inline = Inline(engine)
     exempt_loaded_objects()  # An instance in Triton does the same.
     policy = Preemptive(engine) if chosen.scheduler == "preemptive" else None
 
-    def execute(inputs: list[np.ndarray]) -> list[Outcome]:
+    def execute(inputs: list[np.ndarray]) -> list[Outputs]:
         requests = [Request(None, {"x": each}, time.monotonic(), {}) for each in inputs]
         responses.clear()
         finished.clear()
@@ -65,8 +69,8 @@ def model(
             policy.submit(requests)
             finished.wait()
         else:
-            responses.extend(run_inline(engine, requests).values())
-        assert not any(each.error for each in responses), responses[0].error
+            responses.extend(inline.answer(requests).values())
+        assert all(isinstance(each, dict) for each in responses), responses[0]
         return responses
 
     return execute
@@ -82,7 +86,13 @@ def cpu_ratio(work: str, ours: Callable[[], Any], peer: Callable[[], Any], most:
 
     found = interleave({"ours": lambda: seconds(ours), "peer": lambda: seconds(peer)}, 12)
     ratios = [a / b for a, b in zip(found["ours"][1:], found["peer"][1:], strict=True)]
-    return Figure(work, ratios, most, at_most=True, detail=f"{1000 * min(found['ours']):.1f} ms")
+    return Figure(
+        work,
+        ratios,
+        most,
+        at_most=True,
+        detail=f"{1000 * min(found['ours']):.3g} ms against {1000 * min(found['peer']):.3g}",
+    )
 
 
 def growth(scheduler: str) -> Iterator[Figure]:
@@ -96,6 +106,30 @@ def growth(scheduler: str) -> Iterator[Figure]:
     ):
         work = f"CPU for ten times the {what}, {scheduler}"
         yield cpu_ratio(work, lambda x=many: execute(x), lambda x=few: execute(x), 12)
+
+
+def own_time(count: int, target: float) -> Figure:
+    """The engine around a model that does nothing, against the kernel calls that do its work."""
+    rows = [np.ones((1, length), np.int64) for length in mixed_lengths(count)]
+    result = np.zeros((count, 32), np.float32)
+    x = {"name": "x", "data_type": "TYPE_INT64", "dims": [-1], "allow_ragged_batch": True}
+    y = {"name": "y", "data_type": "TYPE_FP32", "dims": [32]}
+    config = ModelConfig.read({"max_batch_size": 128, "input": [x], "output": [y]})
+    hooks, inputs = Hooks(predict=lambda _: {"y": result}), {"x": tb.Input(mask="m", bounds=(0, 9))}
+    definition = Definition(config, hooks, inputs, {}, tb.Options(arrays="numpy"))
+    engine = Engine(definition, HostCapabilities(None, lambda _: False, True))
+    inline = Inline(engine)
+    layout, sent = Layout(engine.signature.received), [{"x": each} for each in rows]
+    requests = [Request(None, each, math.inf, {}) for each in sent]
+    shapes = np.array([[1, 32]] * count)
+
+    def kernel_calls() -> None:
+        layout.checking.inspect(sent)
+        layout.trusting.collate(sent, 1 << 30)
+        _kernel.split(result, shapes, False, False, None, True)
+
+    work = f"the engine's time for {count} requests, against its kernel calls"
+    return cpu_ratio(work, lambda: inline.answer(requests), kernel_calls, target)
 
 
 def decoding_json() -> Iterator[Figure]:
@@ -131,7 +165,7 @@ def text_outputs() -> Figure:
     speed_up_serialising(stub)
     return cpu_ratio(
         "CPU for a BYTES output of [512, 200], against a plain model",
-        lambda: stub.serialize_byte_tensor(execute([np.ones((512, 1), np.int64)])[0].outputs["y"]),
+        lambda: stub.serialize_byte_tensor(execute([np.ones((512, 1), np.int64)])[0]["y"]),
         lambda: plain(np.array(words * 4, object)),
         1,
     )
@@ -154,6 +188,7 @@ def extra_mebibytes(kind: str) -> float:
 
 
 def run() -> Iterator[Figure]:
+    yield from (own_time(1, 3), own_time(128, 4))
     for scheduler in ("inline", "preemptive"):
         yield from growth(scheduler)
     yield from decoding_json()

@@ -13,9 +13,9 @@ import torch
 import tritonbatch as tb
 from tritonbatch._cli.tools.report import table
 from tritonbatch._engine.definition import Definition, Hooks
-from tritonbatch._engine.inline import run_inline
-from tritonbatch._engine.loop import Engine
-from tritonbatch._engine.records import Request, Server
+from tritonbatch._engine.engine import Engine
+from tritonbatch._engine.inline import Inline
+from tritonbatch._engine.records import HostCapabilities, Request
 from tritonbatch._spec.config import ModelConfig
 
 from . import gpu_minilm
@@ -42,12 +42,13 @@ def engine_for(predict: Callable[..., Any], output: dict[str, Any]) -> Callable[
     config = ModelConfig.read({"max_batch_size": 64, "input": [ids], "output": [output]})
     outputs = {"y": tb.Output(like="x" if -1 in output["dims"] else None)}
     definition = Definition(config, Hooks(predict=predict), MASKED, outputs, None, DEVICE)
-    engine = Engine(definition, Server(copies_outputs=True))
+    engine = Engine(definition, HostCapabilities(copies_outputs=True))
+    inline = Inline(engine)
 
     def execute(sent: list[dict[str, np.ndarray]]) -> list[Any]:
         requests = [Request(None, inputs, 0.0, {}) for inputs in sent]
-        responses = run_inline(engine, requests)
-        return [responses[request].outputs["y"] for request in requests]
+        responses = inline.answer(requests)
+        return [responses[request]["y"] for request in requests]
 
     return execute
 

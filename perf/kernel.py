@@ -122,7 +122,7 @@ def run() -> Iterator[Figure]:
         lambda: kept.append(tb.collate(next(turns))),
         lambda: tb.collate(wide),
     )
-    cutter = _kernel.Cutter([(1, 1, 8, False)], np.inf, np.inf, np.inf, [], [])
+    cutter = _kernel.Cutter([(1, 1, 8, False, True)], np.inf, np.inf, np.inf, [], [])
     items = [SimpleNamespace(count=1, size=(length,)) for length in mixed_lengths(10_000)]
     few = items[:1000]
     yield growth(

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -18,7 +19,6 @@ import tritonbatch as tb
 from tritonbatch._cli.tools.perf_analyzer import Load, measure
 from tritonbatch._cli.tools.server import Server
 from tritonbatch._current import current
-from tritonbatch._engine.records import Call
 from tritonbatch._plan.pauses import Pauses
 from tritonbatch.client import Client
 
@@ -105,7 +105,7 @@ def cost_of_pause_points() -> Iterator[Figure]:
     plain = AutoModel.from_pretrained(NAMES["minilm"]).eval()
     # Both use the same weights, because two copies can differ by more than is measured here.
     marked = tb.interruptible(copy.deepcopy(plain, {id(each): each for each in plain.parameters()}))
-    current.call = Call([], pauses=Pauses(1.0, lambda: False, print))
+    current.call = SimpleNamespace(pauses=Pauses(1.0, lambda: False, print))
     for rows in (1, 16):
         ids = torch.full((rows, 64), 1000)
         with torch.inference_mode():

@@ -44,7 +44,7 @@ class Stage:
 class Cutter:
     def __init__(
         self,
-        inputs: Sequence[tuple[int, int, int, bool]],
+        inputs: Sequence[tuple[int, int, int, bool, bool]],
         rows: float,
         elements: float,
         bytes: float,
@@ -68,6 +68,9 @@ def split(
     flat: bool,
     wanted: Sequence[bool] | None,
     borrow: bool,
+) -> list[Any]: ...
+def split_rows(
+    array: NDArray[Any], sent: NDArray[Any], wanted: Sequence[bool] | None, borrow: bool
 ) -> list[Any]: ...
 def from_dlpack(capsule: Any, bfloat16: Any) -> NDArray[Any]: ...
 def to_dlpack(array: NDArray[Any]) -> Any: ...

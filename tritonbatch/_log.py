@@ -5,6 +5,8 @@ import logging
 import sys
 
 log = logging.getLogger("tritonbatch")
+# Only the process that Triton starts for a model has this module built in.
+IS_INSIDE_TRITON = "c_python_backend_utils" in sys.builtin_module_names
 
 
 def printable(text: str) -> str:
@@ -19,8 +21,7 @@ class _ToTriton(logging.Handler):
         write(printable(f"tritonbatch: {record.getMessage()}"))
 
 
-# Only the process that Triton starts for a model has this module built in.
-if "c_python_backend_utils" in sys.builtin_module_names:
+if IS_INSIDE_TRITON:
     log.addHandler(_ToTriton())
     log.setLevel(logging.INFO)
     log.propagate = False

@@ -51,7 +51,8 @@ def load(net, optimized=False):
 
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(NAMES[net], use_cache=False).eval()
+    model = AutoModel.from_pretrained(NAMES[net]).eval()
+    model.config.use_cache = False
     if optimized:
         import tritonbatch
 

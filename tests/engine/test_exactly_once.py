@@ -1,40 +1,61 @@
 """Every request gets exactly one final response, equal to what it gets alone."""
 
 import dataclasses
+import gc
+import math
 
 import pytest
 from simulation import Simulation
 
-from tritonbatch._engine import isolation
+from tritonbatch._engine import isolation, scheduler
 from tritonbatch._engine.assembler import Assembler
 from tritonbatch._engine.prediction import Predictor
 from tritonbatch._engine.preemptive import Preemptive
 from tritonbatch._engine.records import Rows
+from tritonbatch._plan.turns import Turns
+from tritonbatch._stepping import padded
+from tritonbatch._stepping.steps import Steps
 
-SEEDS = range(40)
+SEEDS = range(100)
 
 
-@pytest.mark.parametrize("scheduler", ["inline", "preemptive"])
-def test_any_story_ends_with_the_right_answers(scheduler):
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each story looks for what is left behind, which need not visit all of torch."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.parametrize("driver", ["inline", "preemptive"])
+def test_any_story_ends_with_the_right_answers(driver):
     codes = set()
     for seed in SEEDS:
-        simulation = Simulation(seed, scheduler)
+        simulation = Simulation(seed, driver)
         assert simulation.run() == [], seed
-        codes |= {getattr(each, "code", "OK") for (each,) in simulation.responses.values()}
+        codes |= {getattr(each.responses[-1], "code", lambda: "OK")() for each in simulation.sent}
     assert codes >= {"OK", "INTERNAL", "INVALID_ARG", "CANCELLED"}
-    assert ("UNAVAILABLE" in codes) == (scheduler == "preemptive")
+    assert ("UNAVAILABLE" in codes) == (driver == "preemptive")
 
 
 def answers_again(original):
-    return lambda self, response, respond: (respond(response), original(self, response, respond))
+    return lambda self, replies, respond: (respond(replies), original(self, replies, respond))
 
 
-def forgets_the_place(original):
-    return lambda self, *span: dataclasses.replace(original(self, *span), place=self.place)
+def remembers(original):
+    def ask(self, requests):
+        self.asked = [*getattr(self, "asked", ()), *requests]
+        return [each for each in self.asked if self._host.is_cancelled(each) and each in requests]
+
+    return ask
 
 
-def loses_a_half(original):
-    return lambda rows: original(rows)[:1]
+def forgets_the_path(original):
+    return lambda self, *span: (
+        dataclasses.replace(original(self, *span), row_path=self.row_path)
+        if self.count > 1
+        else self
+    )
 
 
 def shares_the_model_s_buffer(original):
@@ -44,19 +65,36 @@ def shares_the_model_s_buffer(original):
     return split
 
 
+def prepares_whatever_comes(original):
+    def prepare(self, level, line, *more):
+        line.ready_since = math.inf
+        return original(self, level, line, *more)
+
+    return prepare
+
+
+def returning(value):
+    return lambda _: lambda *_: value
+
+
 @pytest.mark.parametrize(
-    ("owner", "name", "plant", "scheduler", "symptom"),
+    ("owner", "name", "plant", "driver", "symptom"),
     [
-        (Assembler, "_close", answers_again, "preemptive", "2 responses"),
-        (Assembler, "ask", lambda _: lambda s, r, ask: list(filter(ask, r)), "inline", "asked"),
-        (Rows, "cut", forgets_the_place, "inline", "another answer"),
-        (isolation, "_halve_requests", loses_a_half, "inline", "unanswered"),
-        (isolation, "_worth_halving", lambda _: lambda *_: False, "inline", "was failed"),
+        (Assembler, "finish", answers_again, "preemptive", "2 final responses"),
+        (Assembler, "ask_if_cancelled", remembers, "preemptive", "asked"),
+        (Rows, "cut", forgets_the_path, "inline", "another answer"),
+        (isolation, "_halve_requests", lambda f: lambda rows: f(rows)[:1], "inline", "unanswered"),
+        (isolation, "_worth_halving", returning(False), "inline", "was failed"),
         (Predictor, "_split", shares_the_model_s_buffer, "inline", "another answer"),
-        (Preemptive, "_fail_all", lambda _: lambda *_: None, "preemptive", "0 responses"),
+        (Preemptive, "_fail_all", returning(None), "preemptive", "0 final responses"),
+        (scheduler.Scheduler, "_prepare", prepares_whatever_comes, "preemptive", "starved"),
+        (Turns, "order", lambda _: lambda _, levels: sorted(levels), "preemptive", "starved"),
+        (padded.PaddedStore, "growth", returning(0), "inline", "broke the budget"),
+        (padded, "copy_value", lambda _: lambda value: value, "inline", "another answer"),
+        (Steps, "free_all_but", returning(None), "inline", "left behind"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, scheduler, symptom):
+def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, driver, symptom):
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    assert any(symptom in fault for seed in SEEDS for fault in Simulation(seed, scheduler).run())
+    assert any(symptom in fault for seed in SEEDS for fault in Simulation(seed, driver).run())

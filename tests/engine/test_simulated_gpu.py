@@ -20,7 +20,7 @@ def gpu(local, monkeypatch):
     """Loads a model on the simulated GPU. Its `predict` must first call `self.gpu.finish()`."""
     channel = Channel()
     device = cuda.CudaDevice(channel, lambda: channel.launch, pytest.fail)
-    monkeypatch.setattr("tritonbatch._engine.loop.open_device", lambda *_: device)
+    monkeypatch.setattr("tritonbatch._engine.engine.open_device", lambda *_: device)
 
     def load(*parts, **more):
         model = local(*parts, **more)

@@ -14,9 +14,9 @@ import torch
 
 import tritonbatch as tb
 from tritonbatch._engine.definition import Definition, Hooks
-from tritonbatch._engine.inline import run_inline
-from tritonbatch._engine.loop import Engine
-from tritonbatch._engine.records import Request, Server
+from tritonbatch._engine.engine import Engine
+from tritonbatch._engine.inline import Inline
+from tritonbatch._engine.records import HostCapabilities, Request
 from tritonbatch._spec.config import ModelConfig
 from tritonbatch._tensors import cuda, pytorch, staging
 
@@ -54,12 +54,15 @@ def model(device, predict, dtype="INT64", **options):
     inputs = {"x": tb.Input(mask="m", lengths="n", bounds=(0, 999))}
     declared = (inputs, {"y": tb.Output(like="x")}, tb.Options(plan="single", **options))
     definition = Definition(ModelConfig.read(config), Hooks(predict=predict), *declared, device)
-    engine = Engine(definition, Server())
+    engine = Engine(definition, HostCapabilities())
+    inline = Inline(engine)
 
     def execute(rows):
         requests = [Request(None, {"x": row}, 0.0, {}) for row in rows]
-        responses = run_inline(engine, requests)
-        return [responses[each].error or responses[each].outputs["y"] for each in requests]
+        responses = inline.answer(requests)
+        return [
+            each["y"] if isinstance(each, dict) else each for each in map(responses.get, requests)
+        ]
 
     execute.engine = engine
     return execute

@@ -55,7 +55,7 @@ def test_the_plan_is_as_cheap_as_brute_force(seed):
         allowed = draw.choice([(), (), (2, 4, 8)])
         limits = (draw.choice([2, 4, 8]), draw.choice([120, 200, INF]))
         items = items_of(pairs)
-        plan, total = _kernel.Cutter([(1, 1, 8, False)], *limits, INF, allowed, ()).cut(
+        plan, total = _kernel.Cutter([(1, 1, 8, False, True)], *limits, INF, allowed, ()).cut(
             items, Cost(*cost), INF, INF
         )
         rows = [length for count, length in pairs for _ in range(count)]
@@ -76,18 +76,18 @@ def test_many_rows_are_planned_almost_as_well_and_within_budget(max_rows):
             min(best[first] + cost[0] + (end - first) * lengths[end - 1] for first in firsts)
         )
     items = items_of(zip(itertools.repeat(1), draw.sample(lengths, len(lengths))))
-    plan, _ = _kernel.Cutter([(1, 1, 8, False)], max_rows, INF, INF, [], []).cut(
+    plan, _ = _kernel.Cutter([(1, 1, 8, False, True)], max_rows, INF, INF, [], []).cut(
         items, Cost(*cost), INF, INF
     )
     assert price(lengths_in(plan, items), cost, max_rows) <= 1.03 * best[-1]
 
 
 def test_packed_rows_count_without_padding():
-    cutter = _kernel.Cutter([(1, 1, 8, True)], INF, 110, INF, [], [])
+    cutter = _kernel.Cutter([(1, 1, 8, True, True)], INF, 110, INF, [], [])
     assert cutter.load(items_of([(2, 5), (1, 100)])) == (3, 110, 110, 1, True)
     assert not cutter.load(items_of([(2, 5), (1, 101)]))[4]
 
 
 def test_padding_to_an_allowed_length_counts_as_padding():
-    cutter = _kernel.Cutter([(1, 1, 8, False)], INF, INF, INF, [], [64])
+    cutter = _kernel.Cutter([(1, 1, 8, False, True)], INF, INF, INF, [], [64])
     assert cutter.load(items_of([(1, 4)]))[:3] == (1, 64, 4)

@@ -3,7 +3,7 @@ from harness import GATHER, until
 
 from tritonbatch.testing import Request
 
-HISTOGRAMS = ("call_rows", "request_wait_seconds")
+HISTOGRAMS = ("call_rows", "request_wait_seconds", "request_latency_seconds")
 BODY = """
 inputs = {"x": tb.Input(bounds=(0, 99))}
 def predict(self, batch):
@@ -41,6 +41,10 @@ def test_totals_reach_the_prometheus_endpoint(served, release):
         "elements padding": 2,
         "requests 1": 1,
         "requests 2": 2,
+        "answers 1": 1,
+        "answers 2": 2,
+        "waiting_rows 1": 0,
+        "waiting_rows 2": 0,
         "refusals INVALID_ARG": 1,
         "refusals INTERNAL": 1,
     }
@@ -51,9 +55,12 @@ def test_totals_reach_the_prometheus_endpoint(served, release):
     assert timed.keys() == {
         "wait_seconds 1",
         "wait_seconds 2",
+        "latency_seconds 1",
+        "latency_seconds 2",
         *(f"stage_seconds {stage}" for stage in stages),
     }
     assert min(timed.values()) > 0
+    assert timed["latency_seconds 2"] > timed["wait_seconds 2"]
     if not release or release >= "24.08":
         buckets = {
             "call_rows_bucket 1": 1,

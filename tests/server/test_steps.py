@@ -2,19 +2,17 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from harness import Served, failed, is_before, model_files, ramp, same, until
 
-import tritonbatch as tb
-from tritonbatch._spec.dtypes import dtype_of
-from tritonbatch._spec.fields import InputField
-from tritonbatch._tensors.carried import Carried, RowInputs, _Column
+from tritonbatch._tensors.carried import Carried
+from tritonbatch._tensors.layout import Layout
 from tritonbatch.client import AsyncClient, InferenceError
 from tritonbatch.testing import Request
 
@@ -148,14 +146,17 @@ def test_state_grows_and_a_first_step_differs(local, command, options):
     assert max(call["x"][0] for call in model.calls()) > 1
 
 
-def test_state_is_not_taken_apart_while_the_rows_stay_the_same(local, monkeypatch):
-    taken_apart, row = [], _Column.row
+def test_nothing_is_collated_again_while_the_rows_stay_the_same(local, monkeypatch):
+    collated, collate = [], Layout.collate
     monkeypatch.setattr(
-        _Column, "row", lambda self, index: taken_apart.append(index) or row(self, index)
+        Layout,
+        "collate",
+        lambda s, rows, *more: collated.append((len(rows), *s.index)) or collate(s, rows, *more),
     )
     answer = countdown(local).infer({"start": [12, 12, 6]})
     assert answer["value"].sum(1).tolist() == [78, 78, 21]
-    assert taken_apart == [0, 1]  # This is when the third row left.
+    # After the first step, and after the third row has left, the inputs alone are collated once.
+    assert collated == [(3, "start", "taken"), (3, "start"), (2, "start", "taken"), (2, "start")]
 
 
 @pytest.fixture(scope="module")
@@ -416,12 +417,20 @@ def test_a_sequence_of_a_decoupled_model_starts_again_if_its_first_call_is_refus
     assert found == asyncio.run(converse()) == [1.5, 3.5]
 
 
-def test_a_waiting_row_does_not_keep_its_whole_call_s_state_alive():
-    declared = tb.Input(side="left", lengths="n")
-    fields = [InputField("past", dtype_of("FP32"), (-1,), declared)]
-    carried = Carried(fields, {"past": ramp(4, 3), "n": np.array([3, 3, 2, 3])}, 4)
-    waiting, alive = RowInputs({}, carried, 2, 8), weakref.ref(carried)
-    carried.free_if_mostly_used()
-    del carried
-    assert alive() is None
-    same(waiting["past"], [[8, 9]])
+def test_a_waiting_row_does_not_keep_its_whole_call_s_state_alive(local):
+    body = """
+    options = tb.Options(arrays="numpy", until="done", max_rows=2)
+    state = {"past": tb.State(dims=(1,), dtype="INT64")}
+    def predict(self, batch):
+        self.look()
+        if batch["past"][0, 0] == 1 and len(batch["x"]) > 1:
+            raise MemoryError  # So one row waits while the other takes its step.
+        return {"y": batch["past"], "past": batch["past"] + 1, "done": batch["past"] == 2}
+    """
+    model, alive = local("x INT64 [1]", "y INT64 [1]", body), []
+    model.model.look = lambda: alive.append(
+        [o.rows for o in gc.get_objects() if type(o) is Carried]
+    )
+    gc.collect()
+    same(model.infer({"x": [1, 2]})["y"], [[2], [2]])
+    assert alive[1:3] == [[2], []]

@@ -111,16 +111,15 @@ def test_one_failure_for_many_requests_does_not_crash_the_server(served):
 def test_nothing_is_raised_or_asked_after_an_early_answer(served):
     body = """
     def load(self):
-        from tritonbatch._engine.loop import Engine
-        asking = Engine._cancelled
-        def broken(engine, call):
+        from tritonbatch._engine import engine
+        asking = engine.find_cancelled
+        def broken(call, ask):
             self.seen += [rows.request for rows in call.rows if rows.level == 1]
-            # The answered ones are included.
-            assert not engine.assembler.ask(self.seen, engine.server.is_cancelled)
-            if call.rows[0].level == 2:
+            assert not ask(self.seen)  # The answered ones are included.
+            if call.level == 2:
                 raise KeyboardInterrupt
-            return asking(engine, call)
-        self.seen, Engine._cancelled = [], broken
+            return asking(call, ask)
+        self.seen, engine.find_cancelled = [], broken
     def finalize(self):
         self.seen.clear()  # a request that outlives the stub's shared memory crashes it on exit
         super().finalize()

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import tritonbatch as tb
-from tritonbatch._plan.cost import Cost, CostModel, Load
+from tritonbatch._plan.cost import CallSize, Cost, CostModel
 from tritonbatch._plan.planner import Planner
 
-TOKENS = ((1, 1, 8, False),)
+TOKENS = ((1, 1, 8, False, True),)
 CPU, GPU = Cost(3e-3, 2.5e-4, 2e-7), Cost(8e-3, 2e-7)
 
 
@@ -21,7 +21,7 @@ def mixed(draw, count=32):
 def shapes(plan, items):
     calls = [range(len(items))] if plan is None else [call[0] for call in plan]
     lengths = [[items[i].size[0] for i in call] for call in calls]
-    return [Load(len(call), len(call) * max(call), sum(call)) for call in lengths]
+    return [CallSize(len(call), len(call) * max(call), sum(call)) for call in lengths]
 
 
 def serve(planner, truth, draw, batches, delay=lambda call, shape: 0):
@@ -86,7 +86,7 @@ def test_the_quadratic_term_is_found_only_where_it_fits():
         draw, costs = random.Random(0), CostModel()
         for _ in range(60):
             rows, length = draw.choice([1, 4, 16]), draw.choice([8, 32, 128, 512])
-            load = Load(rows, rows * length, rows * length)
+            load = CallSize(rows, rows * length, rows * length)
             costs.observe(load, truth.seconds(load) * draw.uniform(0.97, 1.03))
         assert costs.cost == pytest.approx(truth, rel=0.15)
 

@@ -21,9 +21,10 @@ MAY_IMPORT = {
     "_networks": {"_current", "_layers", "_log"},
     "_plan": CORE,
     "_tensors": {*CORE, "_device_kernel"},
-    "_engine": {*CORE, "_current", "_plan", "_tensors"},
+    "_engine": {*CORE, "_current", "_log", "_plan", "_tensors"},
+    "_stepping": {*CORE, "_plan", "_tensors", "_engine"},
     "decode": {*CORE, "_tensors"},
-    "hosts": {*CORE, "_current", "_log", "_strategy", "_tensors", "_engine"},
+    "hosts": {*CORE, "_current", "_log", "_strategy", "_tensors", "_engine", "_stepping"},
     "client": CORE,
     "testing": {
         *CORE,
@@ -54,7 +55,8 @@ def imports(module):
         elif isinstance(node, ast.ImportFrom) and not node.level:
             yield f"@{node.module}"
         elif isinstance(node, ast.ImportFrom):
-            base = [*module.split(".")[: -node.level], *filter(None, [node.module])]
+            base = [*module.split(".")[: -node.level], *(node.module or "").split(".")]
+            base = list(filter(None, base))
             for each in node.names:
                 candidates = ([*base, each.name], [*base, "__init__"]) if base else ()
                 named = (".".join(parts) for parts in candidates)

@@ -140,6 +140,9 @@ class _Check:
                 if cached and instance and (users := instance.engine.signature.parameter_users):
                     self.say("error", f"in the ensemble, {cache_refusal(users[0])}")
 
+                for advice in instance.resizing_advice() if instance else ():
+                    self.say("warning", advice)
+
                 def report(fault: str) -> None:
                     text = logged_error(fault, "\n".join(log.errors))[0]
                     print(f"note: {text}\n    Trying longer input ...", flush=True)

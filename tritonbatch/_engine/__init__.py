@@ -1,4 +1,4 @@
-"""The engine: takes requests from a host, and gives it exactly one final response for each.
+"""The engine: takes requests from a host, and gives it exactly one final reply for each.
 
-Start with records.py and loop.py. docs/code.md follows one request through the files.
+Start with records.py, engine.py and scheduler.py. docs/code.md follows a request through the files.
 """

@@ -1,7 +1,7 @@
 """Checks each request by itself, before it may share anything with another."""
 
 import functools
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 from .._errors import Failure, OutputError, RequestError
@@ -13,8 +13,10 @@ from .._tensors.device import Device
 from .._tensors.layout import Layout, Verdict, default_for
 from .definition import Hooks
 from .isolation import FATAL, Isolator
-from .records import Group, Outcome, Request, Rows, failures
+from .records import Group, Reply, Request, Rows, setting
 from .trimming import Trimmer
+
+_Refusals = dict[Request, Reply]
 
 
 class Admission:
@@ -38,85 +40,71 @@ class Admission:
         self._one_row_only = signature.streams or bool(signature.config.sequences)
         self._completes = bool(self._optional or self._undescribed or signature.adds_row_axis)
 
-    def check(self, requests: list[Request]) -> list[Outcome]:
-        """An outcome for each request: its rows, or its error."""
-        if self._isolator.dead:
-            return failures(requests, *FATAL)
-        refused, candidates = [], []
-        for request in requests:
-            if request.error:
-                refused.append(Outcome(request, error=request.error))
-                continue
-            rows = Rows(request, request.inputs, 0, (), self._group, 0, self._stages)
-            try:
-                if request.parameters and self._signature.config.levels:
-                    rows.level = self._level(request)
-                if self._completes:
-                    rows.inputs = self._completed(request.inputs)
-                candidates.append(rows)
-            except RequestError as error:
-                refused += failures([request], "INVALID_ARG", str(error))
-        if self._trimmer:
-            return [*refused, *map(self._divided, candidates)]
-        verdicts = self._verdicts(candidates)
-        return refused + [
-            self._refusal(rows, verdict) or self._accepted(rows, (rows,))
-            for rows, verdict in zip(candidates, verdicts, strict=True)
-        ]
+    def check(self, requests: list[Request]) -> tuple[list[Rows], _Refusals]:
+        """The rows of the good requests, and the others' errors.
 
-    def _verdicts(self, rows: list[Rows]) -> list[Verdict]:
+        Each step goes through the whole list, and a model that does not need it skips it.
+        """
+        if self._isolator.dead:
+            return [], dict.fromkeys(requests, FATAL)
+        group, stages = self._group, self._stages
+        whole = [
+            Rows(each, each.inputs, 0, (), group, 0, stages) for each in requests if not each.error
+        ]
+        refusals: _Refusals = {}
+        if len(whole) < len(requests):
+            refusals = {each: each.error for each in requests if each.error}
+        if self._signature.config.levels or self._completes:
+            whole = _each(self._complete, whole, refusals)
+        rows = _each(self._trimmer.divide, whole, refusals) if self._trimmer else whole
         sent = [each.inputs for each in rows]
         if self._signature.received:
-            return self._device.inspect(self._layout, sent)
-        return list(map(count_rows, sent))
-
-    def _divided(self, rows: Rows) -> Outcome:
-        """The outcome of a request whose rows may differ in their real sizes or their group."""
-        assert self._trimmer
-        try:
-            runs = self._trimmer.divide(rows)
-        except RequestError as error:
-            return Outcome(rows.request, error=Failure("INVALID_ARG", str(error)))
-        refusals = filter(None, map(self._refusal, runs, self._verdicts(runs)))
-        return next(refusals, None) or self._accepted(rows, runs)
-
-    def _refusal(self, rows: Rows, verdict: Verdict) -> Outcome | None:
-        """The request's error, if the verdict is one. If not, the rows get their size and group."""
-        request = rows.request
-        if isinstance(verdict, str):
-            return Outcome(request, error=Failure("INVALID_ARG", verdict))
-        rows.count, rows.size = verdict
-        if not rows.count:
-            problem = f"input '{next(iter(rows.inputs))}' has no rows, expected 1 or more"
-            return Outcome(request, error=Failure("INVALID_ARG", problem))
+            verdicts = self._device.inspect(self._layout, sent)
+        else:
+            verdicts = list(map(count_rows, sent))
+        for each, verdict in zip(rows, verdicts):  # noqa: B905 (strict= is slow)
+            if type(verdict) is tuple and verdict[0]:
+                each.count, each.size = verdict
+            else:
+                refusals.setdefault(each.request, _refusal(each, verdict))
         if self._group_by or self._layout.exact_axes:
-            sent = request.parameters
-            settings = [(key, type(sent[key]), sent[key]) for key in self._group_by if key in sent]
-            exact_sizes = self._layout.exact_sizes(rows.size)
-            rows.group = Group(self._layout, (*rows.group.settings, *settings), exact_sizes)
-        return None
+            _each(self._set_group, rows, refusals)
+        if self._one_row_only:
+            _each(_require_one_row, whole, refusals)
+        for each in whole if self._hooks.check else ():
+            ask = functools.partial(self._ask_hook, each)
+            if each.request not in refusals and (failure := self._isolator.alone("check", ask)):
+                refusals[each.request] = failure
+        return [
+            each for each in rows if each.request not in refusals
+        ] if refusals else rows, refusals
 
-    def _accepted(self, whole: Rows, runs: Sequence[Rows]) -> Outcome:
-        if self._one_row_only and (count := sum(rows.count for rows in runs)) > 1:
-            problem = f"input '{next(iter(whole.inputs))}' has {count} rows, expected 1 in a stream"
-            return Outcome(whole.request, error=Failure("INVALID_ARG", f"{problem} or a sequence"))
-        if self._hooks.check:
-            ask = functools.partial(self._ask_hook, whole, runs)
-            return self._isolator.alone("check", whole.request, ask)
-        return Outcome(whole.request, None, None, None, runs)
+    def _complete(self, rows: Rows) -> list[Rows]:
+        if rows.request.parameters and self._signature.config.levels:
+            rows.level = self._level(rows.request)
+        if self._completes:
+            rows.inputs = self._completed(rows.inputs)
+        return [rows]
 
-    def _ask_hook(self, rows: Rows, runs: Sequence[Rows]) -> Outcome:
+    def _set_group(self, rows: Rows) -> list[Rows]:
+        sent = rows.request.parameters
+        settings = [setting(key, sent[key]) for key in self._group_by if key in sent]
+        exact_sizes = self._layout.exact_sizes(rows.size)
+        rows.group = Group(self._layout, (*rows.group.settings, *settings), exact_sizes)
+        return [rows]
+
+    def _ask_hook(self, rows: Rows) -> None:
         assert self._hooks.check
         sent = rows.inputs
         if self._signature.adds_row_axis:
             sent = {name: value[0, ...] for name, value in sent.items()}
-        verdict = self._hooks.check(hook_argument(sent, rows.request.parameters))
+        parameters = self._signature.visible(rows.request.parameters)
+        verdict = self._hooks.check(hook_argument(sent, parameters))
         if verdict is not None:  # False or a message must not pass for consent.
             raise OutputError(
                 f"check returned a {type(verdict).__name__}, expected None. "
                 "To refuse a request, raise tb.RequestError"
             )
-        return Outcome(rows.request, next_rows=runs)
 
     def _level(self, request: Request) -> int:
         """The level as Triton reads `priority`, with 0 standing for the default."""
@@ -158,6 +146,31 @@ class Admission:
                 f"{[other.name for other in followed]} differ in length"
             )
         return found.pop() if found else (0,) * len(field.axes)
+
+
+def _each(step: Callable[[Rows], list[Rows]], rows: list[Rows], refusals: _Refusals) -> list[Rows]:
+    """What the step makes of the rows whose requests neither it nor an earlier one refuses."""
+    made = []
+    for each in rows:
+        try:
+            made += [] if each.request in refusals else step(each)
+        except RequestError as error:
+            refusals[each.request] = Failure("INVALID_ARG", str(error))
+    return made
+
+
+def _refusal(rows: Rows, verdict: Verdict) -> Failure:
+    if not isinstance(verdict, str):
+        verdict = f"input '{next(iter(rows.inputs))}' has no rows, expected 1 or more"
+    return Failure("INVALID_ARG", verdict)
+
+
+def _require_one_row(rows: Rows) -> list[Rows]:
+    name, value = next(iter(rows.inputs.items()))
+    if len(value) > 1:
+        problem = f"input '{name}' has {len(value)} rows, expected 1 in a stream or a sequence"
+        raise RequestError(problem)
+    return [rows]
 
 
 def count_rows(inputs: Mapping[str, Any]) -> Verdict:

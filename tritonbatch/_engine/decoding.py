@@ -15,7 +15,7 @@ from .._spec.signature import Signature
 from .._tensors.arrays import as_array, is_array, on_host, size_of
 from .._tensors.copies import Remakeable, copy_value
 from .awaiting import blocking
-from .records import Outcome, Rows
+from .records import Failed, Outcome, Prepared, Rows
 
 
 class DecodeStage:
@@ -32,6 +32,7 @@ class DecodeStage:
         self._after = self._built_in and self._built_in._after
         if self._built_in and signature.options.arrays == "numpy":
             self._built_in._may_use_torch = False
+        self.runs_beside = bool(self._built_in and self._built_in._runs_beside)
         self._budget = budget
         self._may_retry = signature.options.max_retries > 0
 
@@ -143,7 +144,7 @@ class DecodeStage:
                 )
             except RequestError as error:
                 problem = f"input '{self._input}', row {rows.client_row(number)}: {error}"
-                return Outcome(rows.request, error=Failure("INVALID_ARG", problem))
+                return Failed(rows.request, Failure("INVALID_ARG", problem))
         inputs = {name: each for name, each in rows.inputs.items() if name != self._after}
         added = sum(sizes) or size_of(column)
         if not (self._built_in and self._built_in._gives_windows):
@@ -157,7 +158,7 @@ class DecodeStage:
             others = {name: [each[number]] * len(windows) for name, each in inputs.items()}
             fanned.append(rows.made_from(number, others | made, notes))
             fanned[-1].row_bytes = size_of(made.values()) // len(windows)
-        return Outcome(rows.request, rows, next_rows=fanned)
+        return Prepared(rows, fanned)
 
     def _columns(self, windows: list[Any], contexts: list[Any]) -> tuple[dict[str, Any], list[Any]]:
         """The inputs and the contexts of one row for each window."""
@@ -173,7 +174,7 @@ class DecodeStage:
     ) -> Outcome:
         made = replace(rows, inputs=inputs, context=context, stages_left=rows.stages_left - 1)
         made.row_bytes += added_bytes // rows.count
-        return Outcome(rows.request, rows, next_rows=[made])
+        return Prepared(rows, [made])
 
     def _row(self, values: list[Any], dims: tuple[int, ...], context: dict[str, Any]) -> Any:
         """One row, from the decoded values of its elements."""

@@ -3,7 +3,8 @@
 import secrets
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TypeVar
 
 from .._errors import (
     ConfigError,
@@ -14,7 +15,7 @@ from .._errors import (
     RowError,
     text_of,
 )
-from .._plan.cost import Load
+from .._plan.cost import CallSize
 from .._plan.planner import Planner
 from .._spec.options import Options
 from .._tensors.arrays import are_equal
@@ -23,10 +24,12 @@ from .._tensors.faults import is_out_of_memory
 from .records import Log, Outcome, Request, Rows, failures, requests_of
 from .stats import Stats
 
+T = TypeVar("T")
+
 FATAL = Failure("UNAVAILABLE", "fatal: the CUDA context is dead, and the model must be reloaded")
 
 
-@dataclass
+@dataclass(slots=True)
 class _Search:
     """The state of one hunt for the cause of a failed call."""
 
@@ -34,8 +37,8 @@ class _Search:
     work: Callable[[list[Rows]], list[Outcome]]
     planner: Planner | None
     retries_left: int
-    outcomes: list[Outcome] = field(default_factory=list)
-    failed: set[Request] = field(default_factory=set)
+    outcomes: list[Outcome]
+    failed: set[Request]
 
     def fail(self, rows: list[Rows], failure: Failure) -> None:
         self.failed.update(requests_of(rows))
@@ -52,14 +55,14 @@ class Isolator:
         self._log = log
         self._stats = stats
 
-    def alone(self, stage: str, request: Request, work: Callable[[], Outcome]) -> Outcome:
+    def alone(self, stage: str, work: Callable[[], T]) -> T | Failure:
         """Runs code that serves one request."""
         try:
             return work()
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            return Outcome(request, error=self._fatal(error) or self._explain(stage, error))
+            return self._fatal(error) or self._explain(stage, error)
 
     def together(
         self,
@@ -72,7 +75,7 @@ class Isolator:
 
         The planner, if there is one, learns what size of call the model has memory for.
         """
-        search = _Search(stage, work, planner, self.max_retries)
+        search = _Search(stage, work, planner, self.max_retries, [], set())
         self._attempt(search, rows)
         return search.outcomes
 
@@ -111,7 +114,7 @@ class Isolator:
             if not live:
                 continue
             # The first half may have shown that this one is too large, which needs no new proof.
-            too_large = search.planner and not search.planner.has_memory(_load(search, live))
+            too_large = search.planner and not search.planner.has_memory(_size(search, live))
             if too_large and (quarters := _halve_rows(live)):
                 sufficed &= self._retry(search, quarters)
             else:
@@ -121,8 +124,8 @@ class Isolator:
 
     def _lower_memory_limit(self, search: _Search, halves: list[list[Rows]]) -> None:
         if search.planner:
-            worked = max(_load(search, half).elements for half in halves)
-            failed = _load(search, halves[0] + halves[1]).elements
+            worked = max(_size(search, half).elements for half in halves)
+            failed = _size(search, halves[0] + halves[1]).elements
             if search.planner.memory.lower(worked, failed):
                 self._log.warning(
                     f"a call of {failed:.0f} elements ran out of memory. Calls now hold at most "
@@ -159,9 +162,9 @@ class Isolator:
         return Failure(code, f"{what}{shared}; see error {mark} in the server's log")
 
 
-def _load(search: _Search, rows: list[Rows]) -> Load:
+def _size(search: _Search, rows: list[Rows]) -> CallSize:
     assert search.planner
-    return search.planner.load(rows, rows[0].group.layout.geometry)
+    return search.planner.size(rows, rows[0].group.layout.geometry)
 
 
 def _of_one_size(rows: list[Rows]) -> bool:
@@ -173,7 +176,7 @@ def _worth_halving(error: BaseException, rows: list[Rows]) -> bool:
     if isinstance(error, ForwardedError):
         return error.code in ("INVALID_ARG", "INTERNAL", "UNKNOWN")
     if isinstance(error, RowError):
-        if any(each.step or each.request.sequence for each in rows):
+        if any(each.slot for each in rows):
             return True  # Equal requests may have different state.
         first = rows[0].request
         return not all(

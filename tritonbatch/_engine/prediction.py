@@ -1,15 +1,15 @@
 """Runs one call: collate, predict, split."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from .._current import current
 from .._errors import Failure, OutputError
-from .._plan.cost import Load
-from .._plan.pauses import Pauses
-from .._plan.planner import Planner
 from .._spec.dtypes import BYTES
 from .._spec.fields import OutputField
 from .._spec.signature import Signature
@@ -18,16 +18,17 @@ from .._tensors.batch import Batch, hook_argument
 from .._tensors.copies import copy_value
 from .._tensors.device import Device
 from .._tensors.faults import is_out_of_memory
-from .._tensors.layout import repeat_row
+from .._tensors.layout import with_filler
 from .._tensors.split import check_mapping, open_outputs, split_output
 from .definition import Hooks
 from .isolation import Isolator
-from .records import Call, Log, Outcome, Rows
+from .records import Call, Computed, Failed, Log, Outcome, Outputs, Rows, Unfinished
+from .shaping import senders_of
 from .stats import Stats
-from .steps import Steps
+from .stepping import Stepping
 
 # For each output to split, which entries of the batch want it. None means all of them.
-_Selection = dict[OutputField, list[bool] | None]
+_Selection = Mapping[OutputField, list[bool] | None]
 
 
 class Predictor:
@@ -37,89 +38,85 @@ class Predictor:
         hooks: Hooks,
         isolator: Isolator,
         device: Device,
-        planner: Planner,
         stats: Stats,
         log: Log,
-        steps: Steps | None,
+        steps: Stepping | None,
     ) -> None:
-        self._signature = signature
-        self._hooks = hooks
-        self._isolator = isolator
-        self._device = device
-        self._planner = planner
-        self._stats = stats
-        self._log = log
-        self._steps = steps
+        self._signature, self._hooks, self._isolator = signature, hooks, isolator
+        self._device, self._stats, self._log, self._steps = device, stats, log, steps
+        self._every_output: _Selection = dict.fromkeys((signature.results or {}).values())
+        self._every_key = [key for field in self._every_output for key in field.keys]
         self._expects_pauses, current.expects_pauses = current.expects_pauses, False
 
-    def run(self, call: Call, live: list[Rows]) -> list[Outcome]:
+    def run(self, call: Call, rows: list[Rows]) -> list[Outcome]:
         """The outcomes of those rows of the call whose requests are still open."""
+        attempt = functools.partial(self._attempt, call)
+        step = functools.partial(self._isolator.together, "predict", rows, attempt, call.planner)
+        return self._steps.run(rows, step) if self._steps else step()
 
-        def attempt(rows: list[Rows]) -> list[Outcome]:
-            as_planned = rows is live and len(live) == len(call.rows)
-            load = call.load if as_planned else self._load(rows)
-            assert load
-            try:
-                part = call if as_planned else Call(rows, load, pauses=call.pauses)
-                outcomes = self._compute(part, load)
-            except Exception as error:
-                if not (call.paused and call.paused.pauses and is_out_of_memory(error)):
-                    raise
-                # The paused call may be what took the memory, so these rows wait for its end.
-                call.paused.pauses.enabled = False
-                return [Outcome(each.request, each, next_rows=[each]) for each in rows]
-            finally:
-                current.call = call
-            if as_planned:
-                self._planner.memory.count_success(load.elements)
-            return outcomes
+    def _attempt(self, planned: Call, rows: list[Rows]) -> list[Outcome]:
+        call = planned
+        if rows is not planned.rows:
+            size = planned.planner.size(rows, rows[0].group.layout.geometry)
+            call = current.call = Call(
+                rows, planned.level, size, planned.planner, None, planned.pauses
+            )
+        try:
+            outcomes = self._compute(call)
+        except Exception as error:
+            if not (planned.paused and is_out_of_memory(error)):
+                raise
+            # The paused call may be what took the memory, so these rows wait for its end.
+            planned.paused.pauses.enabled = False
+            return [Unfinished(rows)]
+        if call is planned:
+            call.planner.memory.count_success(call.size.elements)
+        return outcomes
 
-        return self._isolator.together("predict", live, attempt, self._planner)
-
-    def _load(self, rows: list[Rows]) -> Load:
-        return self._planner.load(rows, rows[0].group.layout.geometry)
-
-    def _compute(self, call: Call, load: Load) -> list[Outcome]:
-        current.call, began = call, time.monotonic()
-        started = _own_time(call)
+    def _compute(self, call: Call) -> list[Outcome]:
+        signature, device, pauses = self._signature, self._device, call.pauses
+        # The clock stands still while the call is paused.
+        began, clock = time.monotonic(), pauses.own_time if pauses else time.perf_counter
+        started = clock()
         batch, call.batch = call.batch or self._collate(call), None
-        collated = _own_time(call)
-        if call.pauses:
-            call.pauses.between_stages()
-        with self._device.inference():
-            selection, results = self._select(self._predict(batch), call.rows, batch)
-            # State stays on the device, unless it is an output too.
-            state = {key: results[key] for key in self._signature.step_keys}
-            results = {key: results[key] for field in selection for key in field.keys}
-            wait_for_results = self._device.fetch(results, self._signature.options.keep_on_device)
-        if call.following and self._device.is_asynchronous:
+        collated = clock()
+        if pauses:
+            pauses.between_stages()
+        with device.inference():
+            results = self._predict(batch)
+            selection, outputs = self._select(results, call.rows, batch)
+            wait_for_outputs = device.fetch(outputs, signature.options.keep_on_device)
+        if call.following:
             # If this fails, that call is collated again in its turn, where a failure is its own.
             with contextlib.suppress(MemoryError, RuntimeError):
                 call.following.batch = self._collate(call.following)
-        fetched = wait_for_results()
-        predicted = _own_time(call)
+        fetched = wait_for_outputs()
+        predicted = clock()
         # No pause may come before the split, because the model may write to its results again.
-        faults, outcomes = self._split(selection, fetched, call, batch)
+        outcomes, answers = self._split(selection, fetched, call, batch)
         if self._steps:
-            outcomes = self._steps.advance(call, state, outcomes)
-        if self._signature.options.keep_on_device:
-            self._device.settle()
-        ended = _own_time(call)
+            state = self._with_rows(results, signature.step_keys)  # It stays on the device.
+            outcomes += self._steps.advance(call.rows, state, answers, batch.context)
+        else:
+            outcomes.append(Computed(call.rows, answers))
+        if signature.options.keep_on_device:
+            device.settle()
+        ended = clock()
 
-        self._planner.costs.observe(load, ended - started, call.skipped_padding)
+        call.planner.costs.observe(call.size, ended - started, call.skipped_padding)
         self._stats.count_call(call, began)
         seconds = self._stats.stage_seconds
         seconds["collate"] += collated - started
         seconds["predict"] += predicted - collated
         seconds["split"] += ended - predicted
-        if call.pauses:
-            self._learn_from(call.pauses)
-            call.pauses.between_stages()
-        return faults + outcomes
+        if pauses:
+            self._learn_from(call)
+            pauses.between_stages()
+        return outcomes
 
-    def _learn_from(self, pauses: Pauses) -> None:
-        if pauses.met_a_layer:
-            self._planner.observe_gap(pauses.longest_gap_share())
+    def _learn_from(self, call: Call) -> None:
+        if call.pauses and call.pauses.met_a_layer:
+            call.planner.observe_gap(call.pauses.longest_gap_share())
         elif self._expects_pauses:
             self._log.warning(
                 "predict passed no layer at which it could be paused, as with a compiled network, "
@@ -128,87 +125,85 @@ class Predictor:
         self._expects_pauses = False
 
     def _collate(self, call: Call) -> Batch:
-        assert call.load
-        group = call.rows[0].group
-        entries = [rows.inputs for rows in call.rows]
-        context = [row for rows in call.rows for row in rows.context]
-        if self._signature.options.allowed_rows:
-            # Copies of a real row are valid input for any model, so they fill the call up.
-            missing = int(call.load.rows) - sum(rows.count for rows in call.rows)
-            model = min(call.rows, key=lambda rows: rows.size).cut(0, 1)
-            if missing:
-                shaped = model.inputs.items()
-                entries.append({k: repeat_row(v, (missing, *v.shape[1:])) for k, v in shaped})
-                context += [*model.context] * missing
-        unchanged = self._steps and self._steps.unchanged_batch(call)
-        batch = unchanged or self._device.collate(group.layout, entries)
-        if self._signature.prepared:
+        signature, rows, group = self._signature, call.rows, call.rows[0].group
+        filler = 0
+        if signature.options.allowed_rows:
+            filler = int(call.size.rows) - sum(each.count for each in rows)
+        if self._steps:
+            batch = self._steps.gather(rows, filler)
+        else:
+            entries = [each.inputs for each in rows]
+            batch = self._device.collate(
+                group.layout, with_filler(entries, rows, filler) if filler else entries
+            )
+        if filler:
+            rows = [*rows, *[min(rows, key=lambda each: each.size).cut(0, 1)] * filler]
+        if signature.prepared:
             # The kernel has copied only the references to decoded objects.
             for field in group.layout.fields:
                 if field.dtype is BYTES:
                     batch[field.name] = copy_value(batch[field.name])
-        batch.parameters = group.parameters()
-        batch.context = list(map(copy_value, context))
+        batch.parameters = group.parameters() if group.settings else {}
+        batch.context = []
+        if rows[0].context:
+            batch.context = [
+                copy_value(row) if row else {} for each in rows for row in each.context
+            ]
+        if any([each.request.parameters for each in rows]):
+            batch._senders = senders_of(signature, rows)
         return batch
 
     def _predict(self, batch: Batch) -> Any:
         if not self._signature.batched:
             only_row = {name: value[0, ...] for name, value in batch.items()}
-            batch = hook_argument(only_row, batch.parameters, batch.context)
+            senders, batch = (
+                batch._senders,
+                hook_argument(only_row, batch.parameters, batch.context),
+            )
+            batch._senders = senders or [({}, 1)]
         results = self._hooks.predict(batch)
         return self._hooks.postprocess(results, batch) if self._hooks.postprocess else results
 
-    def _select(
-        self, results: Any, rows: list[Rows], batch: Batch
-    ) -> tuple[_Selection, dict[str, Any]]:
+    def _select(self, results: Any, rows: list[Rows], batch: Batch) -> tuple[_Selection, Outputs]:
         """The outputs that some request wants, and only the results that are needed for them."""
-        filler = [False] * (len(batch._shapes[0]) - len(rows))
-        fields = self._signature.results
-        selection: _Selection = {}
+        fields, filler = self._signature.results, [False] * (len(batch._shapes[0]) - len(rows))
+        if fields and not filler and not any([each.request.wanted for each in rows]):
+            return self._every_output, self._with_rows(results, self._every_key)
+        selection: dict[OutputField, list[bool] | None] = {}
         if fields is None:
             declared, internal = self._signature.outputs, self._signature.step_keys
-            shown = {
-                k: v
-                for k, v in check_mapping(results, []).items()
-                if k in declared or k not in internal
-            }
+            returned = check_mapping(results, []).items()
+            shown = {k: v for k, v in returned if k in declared or k not in internal}
             opened = open_outputs(shown, declared, batch, self._signature.pads)
             selection = dict.fromkeys(opened, [True] * len(rows) + filler)
-        elif not filler and not any(each.request.wanted for each in rows):
-            selection = dict.fromkeys(fields.values())
-        else:
-            for name, field in fields.items():
-                wanted = [name in (each.request.wanted or fields) for each in rows]
-                if any(wanted):
-                    selection[field] = wanted + filler
-        names = [name for field in selection for name in field.keys] + self._signature.step_keys
+        for name, field in (fields or {}).items():
+            wanted = [not each.request.wanted or name in each.request.wanted for each in rows]
+            if any(wanted):
+                selection[field] = wanted + filler
+        return selection, self._with_rows(results, [key for each in selection for key in each.keys])
+
+    def _with_rows(self, results: Any, names: list[str]) -> Outputs:
         if names:
             check_mapping(results, names)
         if self._signature.batched:
-            return selection, {name: results[name] for name in names}
-        return selection, {name: with_row_axis(results[name]) for name in names}
+            return {name: results[name] for name in names}
+        return {name: with_row_axis(results[name]) for name in names}
 
     def _split(
         self, selection: _Selection, results: Mapping[str, Any], call: Call, batch: Batch
-    ) -> tuple[list[Outcome], list[Outcome]]:
-        """The errors of requests whose own values are at fault, and every `Rows`' outputs."""
+    ) -> tuple[list[Outcome], list[Outputs]]:
+        """The errors of requests whose own values are at fault, and the outputs of each entry."""
         # Outputs may share the model's memory only if nothing can write to it before they are sent.
-        borrow = call.is_last and not (self._hooks.write or self._hooks.fan_in or self._steps)
-        answers: list[dict[str, Any]] = [{} for _ in call.rows]
-        faults = []
+        borrow = call.is_last and not (self._hooks.write or self._hooks.fan_in)
+        answers: list[Outputs] = [{} for _ in call.rows]
+        faults: list[Outcome] = []
         for field, wanted in selection.items():
-            name = field.name
-            parts = split_output(field, results, batch, wanted, borrow)
-            for rows, answer, part in zip(call.rows, answers, parts, strict=False):
-                if isinstance(part, OutputError):
-                    failure = Failure("INTERNAL", str(part), is_wrong_output=True)
-                    faults.append(Outcome(rows.request, error=failure))
+            name, parts = field.name, split_output(field, results, batch, wanted, borrow)
+            for rows, answer, part in zip(call.rows, answers, parts):  # noqa: B905 (filler is last)
+                if type(part) is np.ndarray:
+                    answer[name] = part
+                elif isinstance(part, OutputError):
+                    faults.append(Failed(rows.request, Failure("INTERNAL", str(part), True)))
                 elif part is not None:
                     answer[name] = part
-        pairs = zip(call.rows, answers, strict=True)
-        return faults, [Outcome(rows.request, rows, answer) for rows, answer in pairs]
-
-
-def _own_time(call: Call) -> float:
-    """A clock that stands still while the call is paused."""
-    return time.perf_counter() - (call.pauses.seconds if call.pauses else 0.0)
+        return faults, answers

@@ -1,22 +1,25 @@
-"""The preemptive policy: a queue of its own, and a worker thread that serves it by priority."""
+"""The preemptive driver: takes requests at any time, and serves them on threads of its own.
 
-import contextlib
-import dataclasses
+One worker runs the hooks and `predict`. Each level may also have a thread that decodes files
+beside it, and one that runs more urgent calls while a call of that level is paused.
+"""
+
+import functools
 import itertools
-import math
 import threading
-import time
-import traceback
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from .._current import current
+from .._errors import Failure
+from .._plan.backlog import Backlog
 from .._plan.pauses import Pauses
-from .._plan.queue import Queue
 from .._tensors.arrays import size_of
-from .choice import Chooser, Queued
-from .loop import Engine
-from .records import Call, Outcome, Request, Rows, failures
+from .engine import Engine
+from .records import Call, Outcome, Paused, Reply, Request, Rows, StageCall, failures
+from .scheduler import Scheduler
 
 _CLOSE_SECONDS = 10.0  # Unloading waits this long for the call that is running.
 _UNLOADING = "the model is being unloaded"
@@ -24,156 +27,167 @@ _UNLOADING = "the model is being unloaded"
 _ALLOWANCE_SHARE = 0.25
 _HEAD_START_SECONDS = 0.01  # A call that has its turn by age first runs this long.
 
+_Choose = Callable[[], Call | StageCall | None]
+
 
 class Preemptive:
     def __init__(self, engine: Engine) -> None:
-        assert engine.server.send
+        assert engine.host.send
         self._engine = engine
-        self._send = engine.server.send
+        self._send = engine.host.send
         options = self._options = engine.signature.options
-        limits = (options.max_queue_rows, options.max_queue_bytes, options.max_wait_ms / 1000)
-        self._queue: Queue[Queued] = Queue(*limits, time.monotonic)
-        self._entries: dict[Request, Queued] = {}
-        self._chooser = Chooser(engine, self._entries)
-        self._changed = threading.Condition()  # It guards the queue and the entries.
+        self._scheduler = Scheduler(engine, self._wake)
+        self._changed = threading.Condition(self._scheduler.lock)  # It guards the backlog too.
+        self._changes = 0
+        self._backlog: Backlog[Request] = Backlog(
+            options.max_queue_rows, options.max_queue_bytes, engine.assembler.rows_left
+        )
         self._closed = False
-        self._stages_in_turn = 0
-        # Work that interrupts a call runs on a thread for that call's level. It so starts with
-        # fresh autograd, autocast and context settings, and leaves those of the paused call alone.
-        self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
-        self._worker = threading.Thread(target=self._work, name="tritonbatch", daemon=True)
-        self._worker.start()
+        # Work that interrupts a call starts with fresh autograd, autocast and context settings on
+        # these threads, and leaves those of the paused call alone.
+        self._interrupting: dict[int, ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(1)
+        )
+        self._decoding: dict[int, threading.Thread] = {}
+        self._worker = self._start_thread(self._next_call)
 
     def submit(self, requests: list[Request]) -> None:
         """Checks the requests on the caller's thread, and queues the good ones."""
+        engine = self._engine
         try:
-            admitted = self._engine.admit(requests, self._send)
+            engine.stats.batches += 1
+            admitted = engine.admit(list(map(self._within_limits, requests)), self._release)
             with self._changed:
                 refusals = []
                 for request, rows in itertools.groupby(admitted, lambda rows: rows.request):
                     refusals += self._enqueue(request, list(rows))
-                self._changed.notify()
         except BaseException:
-            self._log_bug()
+            engine.log_bug()
             refusals = failures(requests, "INTERNAL", "a bug in tritonbatch; see the server's log")
-        self._engine.assembler.collect(refusals, self._release)
+        engine.assembler.collect(refusals, self._release)
+        self._wake()
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._closed = True
+        self._wake()
         self._worker.join(_CLOSE_SECONDS)
         self._fail_all("UNAVAILABLE", _UNLOADING)
-        for thread in list(self._threads.values()):
-            thread.shutdown(wait=False)
+        for thread in list(self._decoding.values()):
+            thread.join(_CLOSE_SECONDS)
+        with self._changed:
+            self._scheduler.drop_finished(may_free_state=not self._worker.is_alive())
+        for pool in list(self._interrupting.values()):
+            pool.shutdown(wait=False)
+
+    def _within_limits(self, request: Request) -> Request:
+        """Counts a request before anything is spent on it."""
+        options, inputs = self._options, request.inputs.values()
+        has_rows = not self._engine.signature.adds_row_axis
+        count = max((len(each) for each in inputs if has_rows and each.ndim), default=1)
+        if count <= options.max_queue_rows and size_of(inputs) <= options.max_queue_bytes:
+            return request
+        got = f"got {count} rows of {size_of(inputs)} bytes in all"
+        return replace(
+            request, error=Failure("INVALID_ARG", f"{got}, expected at most {self._limits()}")
+        )
 
     def _enqueue(self, request: Request, rows: list[Rows]) -> list[Outcome]:
         """Returns the refusals that follow: of this request, or of less urgent ones."""
-        config, options = self._engine.signature.config, self._options
         if self._closed:
             return failures([request], "UNAVAILABLE", _UNLOADING)
-        level, count = rows[0].level or config.default_level, 0
+        level = rows[0].level or self._engine.signature.config.default_level
         for each in rows:
-            each.level, count = level, count + each.count
-        size, timeout = size_of(request.inputs.values()), config.timeout(level, request.timeout)
-        if count > options.max_queue_rows or size > options.max_queue_bytes:
-            got = f"got {count} rows of {size} bytes in all"
-            return failures([request], "INVALID_ARG", f"{got}, expected at most {self._limits()}")
-        entry = self._entries[request] = Queued(
-            request, level, count, size, timeout, request.arrived
+            each.level = level
+        count, size = sum(each.count for each in rows), size_of(request.inputs.values())
+        shed = self._backlog.add(request, level, count, size)
+        if request not in shed:
+            self._scheduler.add(rows)
+        if self._engine.preparation.stages_beside and level not in self._decoding:
+            self._decoding[level] = self._start_thread(
+                functools.partial(self._next_decoding, level)
+            )
+        return (
+            failures(shed, "UNAVAILABLE", f"the queue is full ({self._limits()})") if shed else []
         )
-        self._chooser.put_back(rows)
-        if shed := [each.item for each in self._queue.add(entry)]:
-            return failures(shed, "UNAVAILABLE", f"the queue is full ({self._limits()})")
-        return []
 
     def _limits(self) -> str:
         options = self._options
         return f"max_queue_rows={options.max_queue_rows}, max_queue_bytes={options.max_queue_bytes}"
 
-    def _work(self) -> None:
-        while not self._closed:
-            self._run(None)
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
+    def _wake(self) -> None:
+        with self._changed:
+            self._changes += 1
+            self._changed.notify_all()
 
-    def _run(self, paused: Call | None) -> None:
+    def _start_thread(self, choose: _Choose) -> threading.Thread:
+        def work() -> None:
+            while not self._closed:
+                seen = self._changes
+                self._run(choose)
+                with self._changed:
+                    while self._changes == seen and not self._closed:
+                        self._changed.wait()
+
+        thread = threading.Thread(target=work, name="tritonbatch", daemon=True)
+        thread.start()
+        return thread
+
+    def _run(self, choose: _Choose) -> None:
         try:
-            self._engine.run(self, paused)
+            self._scheduler.run(choose, self._release)
         except BaseException:
-            self._log_bug()
+            self._engine.log_bug()
             self._fail_all("INTERNAL", "the worker failed; see the server's log")
-
-    def _log_bug(self) -> None:
-        with contextlib.suppress(Exception):
-            self._engine.log.error(f"a bug in tritonbatch\n{traceback.format_exc()}")
+            self._wake()
 
     def _fail_all(self, code: str, message: str) -> None:
-        with self._changed:
-            held = list(self._entries)
-        self._engine.assembler.collect(failures(held, code, message), self._release)
+        assembler = self._engine.assembler
+        assembler.collect(failures(assembler.open_requests(), code, message), self._release)
 
-    def _release(self, response: Outcome) -> None:
+    def _release(self, replies: dict[Request, Reply]) -> None:
         with self._changed:
-            if response.final and (entry := self._entries.pop(response.request, None)):
-                self._queue.remove(entry)
-        self._send(response)
+            self._backlog.remove(replies)
+            if self._scheduler.timeouts:
+                self._scheduler.timeouts.forget(replies)
+        for request, reply in replies.items():
+            self._send(request, reply, True)
+            if (call := current.call) and call.pauses:
+                call.pauses.between_stages()
 
-    def respond(self, response: Outcome) -> None:
-        self._release(response)
-        if (call := current.call) and call.pauses:
-            call.pauses.between_stages()
+    def _next_decoding(self, level: int) -> StageCall | None:
+        with self._changed:
+            call = None if self._closed else self._scheduler.next_decoding(level)
+            self._backlog.start(rows.request for rows in (call.rows if call else ()))
+            return call
 
-    def take_back(self, rows: list[Rows]) -> None:
+    def _next_call(self, paused: Paused | None = None) -> Call | StageCall | None:
         with self._changed:
-            self._chooser.take_back(rows)
-
-    def next_call(self, paused: Call | None) -> Call | None:
-        with self._changed:
-            expired = [entry.item for entry in self._queue.expire()]
-        self._engine.assembler.collect(self._engine.timed_out(expired), self._release)
-        with self._changed:
-            limit = paused.level if paused else math.inf
-            if self._closed or self._queue.most_urgent >= limit:
+            if self._closed or (paused and not paused.pauses.may_last()):
                 return None
-            if paused and paused.pauses and not paused.pauses.may_last():
-                return None
-            started = time.perf_counter()
-            lines = (self._queue.of_level(each) for each in self._queue.levels() if each < limit)
-            call = self._chooser.choose(self._queue.turn(limit), lines, paused)
-            self._engine.stats.stage_seconds["plan"] += time.perf_counter() - started
-            if call:
-                self._count_turn(call)
-            if call and call.load and call.level > 1:
+            call = self._scheduler.next_call(paused)
+            if paused and not call and self._scheduler.has_work_before(paused.level):
+                paused.pauses.enabled = False  # The paused call holds the memory that it needs.
+            self._backlog.start(rows.request for rows in (call.rows if call else ()))
+            if isinstance(call, Call) and call.level > 1:
                 call.pauses = self._pauses(call)
             return call
 
-    def _count_turn(self, call: Call) -> None:
-        """The stages that prepare urgent rows share one turn with the call that follows them."""
-        prepares_urgent_rows = not call.load and call.level == self._queue.most_urgent
-        if prepares_urgent_rows and self._stages_in_turn < len(self._engine.preparation.stages):
-            self._stages_in_turn += 1
-            self._queue.extend_turn()
-        else:
-            self._stages_in_turn = 0
-
     def _pauses(self, call: Call) -> Pauses:
-        queue, level, device = self._queue, call.level, self._engine.device
-        # This copy stands for the paused call. The call itself would be in a cycle with its pauses.
-        outline = Call([], call.load, level, call.paused)
+        level, is_wanted = (
+            call.level,
+            functools.partial(self._scheduler.has_work_before, call.level),
+        )
+        memory_left = call.paused.memory_left if call.paused else 1.0
+        memory_left -= call.planner.memory_share(call.size)
 
         def run_urgent_work(pauses: Pauses) -> None:
-            paused = dataclasses.replace(outline, pauses=pauses)
-            self._threads[level].submit(self._run, paused).result()
+            choose = functools.partial(self._next_call, Paused(level, memory_left, pauses))
+            self._interrupting[level].submit(self._run, choose).result()
 
+        has_turn_by_age = is_wanted()
         allowance = _ALLOWANCE_SHARE * self._options.max_wait_ms / 1000
-        has_turn_by_age = queue.most_urgent < level
-        pauses = Pauses(
-            -_HEAD_START_SECONDS if has_turn_by_age else allowance,
-            lambda: queue.most_urgent < level,
-            run_urgent_work,
-            device.pacer(),
-        )
+        allowance = -_HEAD_START_SECONDS if has_turn_by_age else allowance
+        pauses = Pauses(allowance, is_wanted, run_urgent_work, self._engine.device.pacer())
         # Urgent rows will join the next step of a model that takes steps, which is soon enough.
         pauses.in_own_stages = not (has_turn_by_age or self._options.until)
         return pauses

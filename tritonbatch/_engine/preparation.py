@@ -1,7 +1,7 @@
 """The stages between checking and planning: `input_fn`, decoders, `fan_out`, `preprocess`.
 
 A small request can decode to gigabytes. So a stage takes only as many rows as the budget has room
-for, and the policy computes those before it asks for more.
+for, and the scheduler computes those before it asks for more.
 """
 
 import math
@@ -10,26 +10,28 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from .._plan.cost import Load
-from .._plan.planner import Planner
-from .._spec.options import Options
+from .._plan.planner import SLICE_SECONDS
 from .._spec.signature import Signature
 from .decoding import DecodeStage
 from .definition import Hooks
 from .fan_out import FanOutStage, ReadStage
 from .isolation import Isolator
-from .records import Outcome, Rows
+from .records import Outcome, Prepared, Rows
 from .shaping import ShapeStage
 from .stats import Stats
 
 _LEAST_BUDGET = 64 << 20  # A small max_bytes is meant for calls, and should not starve the hooks.
 _LOOKAHEAD = 256  # The search for rows of one kind passes over at most this many others.
 _FIRST_GUESS = 8 << 20  # The bytes that the author's code may make of a row, until it has run.
+_SLICE_FASTEST_CALLS = (
+    3  # A slice is this many of a stage's fastest calls, whose cost may be fixed.
+)
 
 
 class Stage(Protocol):
     name: str
     cuts_requests: bool  # Whether it may see some of a request's rows without the others.
+    runs_beside: bool  # Whether it is the library's own code, and lets other threads run.
 
     def run(self, rows: list[Rows]) -> list[Outcome]: ...
 
@@ -38,6 +40,8 @@ class Stage(Protocol):
 
 
 class Preparation:
+    """The lists of stages give each as the `stages_left` of the rows that wait for it."""
+
     def __init__(
         self, signature: Signature, hooks: Hooks, isolator: Isolator, stats: Stats
     ) -> None:
@@ -55,27 +59,29 @@ class Preparation:
         if signature.prepared:
             self.stages.append(ShapeStage(signature, hooks))
         self._largest_rows = {stage: deque([_FIRST_GUESS], 16) for stage in self.stages}
-        timed = Options(time_slice_ms=signature.options.time_slice_ms)
-        self._timings = {stage: Planner(timed, 1 << 30) for stage in self.stages}
+        self.all_stages = list(range(1, len(self.stages) + 1))
+        self.stages_beside = [n for n in self.all_stages if self.stages[-n].runs_beside]
+        self.worker_stages = [n for n in self.all_stages if not self.stages[-n].runs_beside]
+        self._slice_ms = signature.options.time_slice_ms
+        self._slice_rows = dict.fromkeys(self.stages, 1)
+        self._fastest = dict.fromkeys(self.stages, math.inf)
         self._isolator = isolator
         self._stats = stats
 
-    def take(self, waiting: deque[Rows], held_bytes: int, sliced: bool = False) -> list[Rows]:
-        """Takes the rows for one run of a stage from the front of `waiting`.
+    def take(self, waiting: list[Rows], held_bytes: int, is_sliced: bool) -> list[Rows]:
+        """Takes the rows for one call from the front of `waiting`, whose rows are at one stage.
 
-        `held_bytes` is the memory of the rows that are ready. If it leaves no room for one more
-        row, nothing is taken. With no such rows, one row is always taken. `sliced` asks for no
-        more rows than fit a time slice.
+        `held_bytes` is the memory of the rows that are further along. If it leaves no room for one
+        more row, nothing is taken. With no such rows, one row is always taken.
         """
-        head = waiting[0]
-        stage, kind = self.stages[-head.stages_left], _kind(head)
-        room, most_rows = self._budget - held_bytes, math.inf
-        if sliced:
-            most_rows = self._timings[stage].slice_rows(sum(rows.count for rows in waiting))
+        stage, kind = self.stages[-waiting[0].stages_left], _kind(waiting[0])
+        room = max(self._budget - held_bytes, 0)
+        most_rows = self._slice_rows[stage] if is_sliced else math.inf
         taken: list[Rows] = []
         skipped: list[Rows] = []
-        while waiting and waiting[0].stages_left == head.stages_left and len(skipped) < _LOOKAHEAD:
-            rows = waiting.popleft()
+        seen = 0
+        while seen < len(waiting) and len(skipped) < _LOOKAHEAD:
+            rows, seen = waiting[seen], seen + 1
             if _kind(rows) != kind:
                 skipped.append(rows)
                 continue
@@ -90,7 +96,7 @@ class Preparation:
             if count < rows.count:
                 skipped.append(rows.cut(count, rows.count))
                 break
-        waiting.extendleft(reversed(skipped))
+        waiting[:seen] = skipped
         return taken
 
     def run(self, rows: list[Rows]) -> list[Outcome]:
@@ -98,9 +104,9 @@ class Preparation:
         stage = self.stages[-rows[0].stages_left]
         outcomes = self._isolator.together(stage.name, rows, stage.run)
         made = [
-            sum(each.row_bytes * each.count for each in outcome.next_rows) // outcome.rows.count
+            sum(each.row_bytes * each.count for each in outcome.made) // outcome.rows.count
             for outcome in outcomes
-            if outcome.rows
+            if isinstance(outcome, Prepared)
         ]
         if made:
             seen = self._largest_rows[stage]
@@ -108,7 +114,10 @@ class Preparation:
                 seen.popleft()
             seen.append(max(made))
         seconds, count = time.perf_counter() - started, sum(each.count for each in rows)
-        self._timings[stage].costs.observe(Load(count, count, count), seconds)
+        fastest = self._fastest[stage] = min(self._fastest[stage], seconds)
+        length = max(SLICE_SECONDS, _SLICE_FASTEST_CALLS * fastest)
+        length = length if self._slice_ms is None else self._slice_ms / 1000
+        self._slice_rows[stage] = max(int(count * length / max(seconds, 1e-6)), 1)
         self._stats.stage_seconds["decode"] += seconds
         return outcomes
 

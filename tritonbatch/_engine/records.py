@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple, Protocol
 
-from .._errors import Failure
-from .._plan.cost import Load
+from .._errors import Failure, RequestError
+from .._plan.cost import CallSize
 from .._plan.pauses import Pauses
+from .._plan.planner import Planner
 from .._spec.config import SequencePlace
 from .._tensors.batch import Batch
 from .._tensors.layout import Layout
@@ -26,6 +27,11 @@ class Request:
     sequence: Final[SequencePlace | None] = None
 
 
+Outputs = dict[str, Any]
+Reply = Outputs | Failure
+Respond = Callable[[dict[Request, Reply]], None]  # Takes final replies.
+
+
 class Group(NamedTuple):
     """Only rows of one group may share a call."""
 
@@ -39,6 +45,15 @@ class Group(NamedTuple):
         return {name: value for name, _, value in self.settings}
 
 
+def setting(name: str, value: Any) -> tuple[str, type, Any]:
+    try:
+        hash(value)
+    except TypeError:
+        found = type(value).__name__
+        raise RequestError(f"'{name}' holds a {found}, expected a text or a number") from None
+    return name, type(value), value
+
+
 @dataclass(slots=True, eq=False)
 class Rows:
     """Consecutive rows of one request, all of one shape."""
@@ -48,23 +63,25 @@ class Rows:
     count: int
     size: tuple[int, ...]  # The sizes of the variable axes, input by input.
     group: Group
-    level: int = 0  # Lower is more urgent. It is 0 until the policy has settled it.
+    level: int = 0  # Lower is more urgent. It is 0 until the driver has settled it.
     stages_left: int = 0  # The stages of preparation that come before `predict`.
-    # The number of the first row in its request. Where one row has become many, the place of that
-    # row comes before it, so sorting by place always gives the request's order.
-    place: tuple[int, ...] = (0,)
+    # The number of the first row in its request. Where one row has become many, the number of that
+    # row comes before it, so sorting by this path always gives the request's order.
+    row_path: tuple[int, ...] = (0,)
     context: Sequence[dict[str, Any]] = ()  # A dict for each row, once preparation has begun.
     row_bytes: int = 0  # About how much memory preparation has taken for each row.
-    step: int = 0  # How many steps these rows have taken.
+    slot: Any = None  # The `stepping.Slot` of a row that takes steps.
+
+    def path_of(self, number: int) -> tuple[int, ...]:
+        return (*self.row_path[:-1], self.row_path[-1] + number)
 
     def client_row(self, number: int) -> int:
         """Which row of the request the row with this number among these was made from."""
-        return self.place[0] + (number if len(self.place) == 1 else 0)
+        return self.path_of(number)[0]
 
     def made_from(self, number: int, inputs: Mapping[str, Any], context: list[Any]) -> "Rows":
         """The rows, one for each context, that a stage has made of the row with this number."""
-        place = (*self.place[:-1], self.place[-1] + number, 0)
-        made = replace(self, inputs=inputs, context=context, place=place)
+        made = replace(self, inputs=inputs, context=context, row_path=(*self.path_of(number), 0))
         made.count, made.stages_left = len(context), self.stages_left - 1
         return made
 
@@ -75,46 +92,9 @@ class Rows:
             self,
             inputs={name: column[first:end] for name, column in self.inputs.items()},
             count=end - first,
-            place=(*self.place[:-1], self.place[-1] + first),
+            row_path=self.path_of(first),
             context=self.context[first:end],
         )
-
-
-@dataclass(slots=True, eq=False)
-class Call:
-    """The rows that share one `predict`, or one call of a decoder or a hook before it."""
-
-    rows: list[Rows]
-    load: Load | None = None  # Its rows and elements. Preparation has none.
-    level: int = 0
-    paused: "Call | None" = None  # The less urgent call that waits for this one to end.
-    pauses: Pauses | None = None  # Set if more urgent work may interrupt this one.
-    skipped_padding: bool = False  # `tb.unpadded` sets it.
-    is_last: bool = False  # Whether the server will have the outputs before the model runs again.
-    following: "Call | None" = None  # The call to collate while a GPU works on this one.
-    batch: Batch | None = None  # Set if it was collated in that way.
-
-
-@dataclass(slots=True, eq=False)
-class Outcome:
-    """What came of some rows or, without `rows`, of a whole request.
-
-    A stage uses up the rows that it was given. In their place come outputs, an error, or further
-    rows, such as the decoded ones or those for the next step.
-    An outcome for a whole request is also what a host sends.
-    """
-
-    request: Request
-    rows: Rows | None = None
-    outputs: dict[str, Any] | None = None
-    error: Failure | None = None
-    next_rows: Sequence[Rows] = ()
-    final: bool = True  # Only the steps of a stream are responses that are not final.
-
-
-def failures(requests: Iterable[Request], *failure: Any) -> list[Outcome]:
-    """The same error for each request. The arguments are those of `Failure`."""
-    return [Outcome(request, error=Failure(*failure)) for request in requests]
 
 
 def requests_of(rows: Iterable[Rows]) -> list[Request]:
@@ -122,16 +102,90 @@ def requests_of(rows: Iterable[Rows]) -> list[Request]:
     return list(dict.fromkeys([each.request for each in rows]))
 
 
-class Server(NamedTuple):
-    """What a host's server offers beyond taking a list of responses.
+class Paused(NamedTuple):
+    """What a call leaves to the more urgent ones that interrupt it."""
+
+    level: int
+    memory_left: float  # As a share of the budgets.
+    pauses: Pauses
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """The rows that share one `predict`."""
+
+    rows: list[Rows]
+    level: int  # That of its most urgent rows.
+    size: CallSize
+    planner: Planner  # The one that planned it, and that learns from it.
+    paused: Paused | None = None  # The less urgent call that waits for this one to end.
+    pauses: Pauses | None = None  # Set if more urgent work may interrupt this one.
+    skipped_padding: bool = False  # `tb.unpadded` sets it.
+    is_last: bool = False  # Whether the server will have the outputs before the model runs again.
+    following: "Call | None" = None  # The call to collate while a GPU works on this one.
+    batch: Batch | None = None  # Set if it was collated in that way.
+
+
+class StageCall(NamedTuple):
+    """The rows that share one call of a decoder, or of a hook before `predict`."""
+
+    rows: list[Rows]
+    level: int
+
+
+# A stage uses up the rows that it is given, and says what came of them with these outcomes.
+
+
+class Computed(NamedTuple):
+    """Finished rows, with the outputs of each entry."""
+
+    rows: list[Rows]
+    outputs: list[Outputs]
+
+
+class Prepared(NamedTuple):
+    """Rows, and those that a stage of preparation has made of them."""
+
+    rows: Rows
+    made: list[Rows]
+
+
+class Streamed(NamedTuple):
+    """The outputs of a step that is not a stream's last."""
+
+    rows: Rows
+    outputs: Outputs
+
+
+class Unfinished(NamedTuple):
+    """Rows that go back to the scheduler for another call."""
+
+    rows: list[Rows]
+
+
+class Failed(NamedTuple):
+    request: Request
+    failure: Failure
+
+
+Outcome = Computed | Prepared | Streamed | Unfinished | Failed
+
+
+def failures(requests: Iterable[Request], *failure: Any) -> list[Outcome]:
+    """The same error for each request. The arguments are those of `Failure`."""
+    return [Failed(request, Failure(*failure)) for request in requests]
+
+
+class HostCapabilities(NamedTuple):
+    """What a host's server offers beyond taking a list of replies.
 
     Attributes:
-        send: Answers one request at once.
+        send: Answers one request at once. Its last argument tells whether the reply is final.
         is_cancelled: Asks about a request that has not been answered.
-        copies_outputs: Whether it copies the responses before it hands over more requests.
+        copies_outputs: Whether it copies the replies before it hands over more requests.
     """
 
-    send: Callable[[Outcome], None] | None = None
+    send: Callable[[Request, Reply, bool], None] | None = None
     is_cancelled: Callable[[Request], bool] | None = None
     copies_outputs: bool = False
 

@@ -3,8 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,19 +19,21 @@ from .._tensors.layout import Layout
 from .._tensors.split import check_mapping, whole_output
 from .definition import Hooks
 from .isolation import Isolator
-from .records import Outcome, Request
+from .records import Outputs, Reply, Request, Rows
 
 
-@dataclass(slots=True)
-class Part:
-    """The outputs of some rows. Unlike their outcome, it does not keep their inputs alive."""
+class Part(NamedTuple):
+    """The outputs of some rows. Unlike the rows, it does not keep their inputs alive."""
 
-    place: tuple[int, ...]
-    step: int
-    count: int
+    row_path: tuple[int, ...]
+    rows: int
     layout: Layout
     context: Sequence[dict[str, Any]]
-    outputs: dict[str, Any]
+    outputs: Outputs
+
+    @classmethod
+    def of(cls, rows: Rows, outputs: Outputs) -> "Part":
+        return cls(rows.row_path, rows.count, rows.group.layout, rows.context, outputs)
 
 
 class ResponseBuilder:
@@ -42,23 +43,16 @@ class ResponseBuilder:
         self._isolator = isolator
         self._flat = {name for name, declared in signature.outputs.items() if declared.flat}
         reshapes = signature.adds_row_axis or signature.trims or self._flat
-        self.streams = signature.streams
-        self.sends_as_split = not (
-            reshapes or signature.options.until or hooks.write or hooks.fan_in
-        )
+        self.sends_as_split = not (reshapes or hooks.write or hooks.fan_in)
 
-    def build(self, request: Request, parts: list[Part]) -> Outcome:
-        return self._isolator.alone(
-            "fan_in" if self._hooks.fan_in else "the output function",
-            request,
-            lambda: Outcome(request, None, self._outputs(request, parts)),
-        )
+    def build(self, request: Request, parts: list[Part]) -> Reply:
+        if self.sends_as_split and len(parts) == 1:
+            return parts[0].outputs
+        stage = "fan_in" if self._hooks.fan_in else "the output function"
+        return self._isolator.alone(stage, lambda: self._outputs(request, parts))
 
     def _outputs(self, request: Request, parts: list[Part]) -> dict[str, Any]:
-        parts = sorted(parts, key=lambda part: (part.place, part.step))
-        if self._signature.options.until and not self.streams:
-            rows = itertools.groupby(parts, lambda part: part.place)
-            parts = [self._joined_steps(list(steps)) for _, steps in rows]
+        parts = sorted(parts, key=lambda part: part.row_path)
         outputs = self._joined(request, parts)
         if self._hooks.fan_in:
             made = self._hooks.fan_in(self._results(request, parts, outputs))
@@ -77,20 +71,6 @@ class ResponseBuilder:
                 if name not in flat and (self._hooks.fan_in or not self._signature.fans_out):
                     outputs[name] = value[0, ...]
         return outputs
-
-    def _joined_steps(self, steps: list[Part]) -> Part:
-        """One row's steps end to end on axis 1. Where that axis is fixed, the last step counts."""
-        outputs = dict(steps[-1].outputs)
-        for name in outputs:
-            declared = self._signature.outputs.get(name, Output())
-            tensor = self._signature.results and self._signature.config.outputs[name]
-            dims = declared.dims or (tensor.dims if tensor else (-1,))
-            if declared.flat or dims[:1] == (-1,):
-                arrays = [step.outputs[name] for step in steps if name in step.outputs]
-                arrays = [each if each.ndim > 1 else each[:, None] for each in arrays]
-                field = OutputField(name, Output(flat=True, pad=declared.pad))
-                outputs[name] = join(field, arrays, left=False)
-        return replace(steps[0], outputs=outputs)
 
     def _joined(self, request: Request, parts: list[Part]) -> dict[str, Any]:
         if not parts:
@@ -125,12 +105,13 @@ class ResponseBuilder:
 
     def _results(self, request: Request, parts: list[Part], outputs: dict[str, Any]) -> Results:
         results = Results(outputs)
-        results.parameters, results.inputs = dict(request.parameters), dict(request.inputs)
+        results.parameters = dict(self._signature.visible(request.parameters))
+        results.inputs = dict(request.inputs)
         results.context = [copy_value(row) for part in parts for row in part.context]
         counts: Counter[int] = Counter()
         for part in parts:
-            first, fanned = part.place[0], len(part.place) > 1
-            counts.update({first: part.count} if fanned else range(first, first + part.count))
+            first, fanned = part.row_path[0], len(part.row_path) > 1
+            counts.update({first: part.rows} if fanned else range(first, first + part.rows))
         ends = itertools.accumulate(
             (counts[row] for row in range(self._rows_sent(request))), initial=0
         )

@@ -13,12 +13,12 @@ from .._tensors.batch import hook_argument
 from .._tensors.copies import copy_value
 from .._tensors.describe import RowDescriber
 from .definition import Hooks
-from .records import Group, Outcome, Rows
+from .records import Failed, Group, Outcome, Prepared, Rows, setting
 
 
 class ShapeStage:
     name = "preprocess"
-    cuts_requests = True
+    cuts_requests, runs_beside = True, False
 
     def __init__(self, signature: Signature, hooks: Hooks) -> None:
         self._signature = signature
@@ -36,7 +36,7 @@ class ShapeStage:
         contexts = [row for each in rows for row in each.context or [{} for _ in range(each.count)]]
         if self._hooks.preprocess:
             contexts = list(map(copy_value, contexts))
-            columns = self._preprocess(columns, contexts, rows[0].group)
+            columns = self._preprocess(columns, contexts, rows)
             contexts = list(map(copy_value, contexts))
         elif self._hooks.fan_out:
             self._check_declared_names("fan_out", columns, ())
@@ -52,24 +52,28 @@ class ShapeStage:
         for number, (values, context) in enumerate(made):
             try:
                 inputs, layout, size = self._describer.describe(values)
+                settings = self._settings(rows.group, inputs)
             except (RequestError, OutputError) as error:
                 code = "INVALID_ARG" if isinstance(error, RequestError) else "INTERNAL"
                 failure = Failure(code, f"row {rows.client_row(number)}: {error}")
-                return Outcome(rows.request, error=failure)
+                return Failed(rows.request, failure)
             exact = rows.group.exact_sizes + layout.exact_sizes(size)
-            group = Group(layout, self._settings(rows.group, inputs), exact)
-            place = (*rows.place[:-1], rows.place[-1] + number)
+            group = Group(layout, settings, exact)
+            path = rows.path_of(number)
             # Objects cannot be weighed quickly, so they count as much as what they were made from.
             held = size_of(inputs.values()) + rows.row_bytes * bool(context or layout.has_objects)
             if not self._hooks.preprocess:
                 held = rows.row_bytes
             shaped.append(
-                Rows(rows.request, inputs, 1, size, group, rows.level, 0, place, [context], held)
+                Rows(rows.request, inputs, 1, size, group, rows.level, 0, path, [context], held)
             )
-        return Outcome(rows.request, rows, next_rows=shaped)
+        return Prepared(rows, shaped)
 
     def _preprocess(
-        self, columns: Mapping[str, Sequence[Any]], contexts: list[dict[str, Any]], group: Group
+        self,
+        columns: Mapping[str, Sequence[Any]],
+        contexts: list[dict[str, Any]],
+        entries: list[Rows],
     ) -> Mapping[str, Sequence[Any]]:
         assert self._hooks.preprocess
         read = bool(self._hooks.read)
@@ -77,7 +81,9 @@ class ShapeStage:
             name: [plain_row(self._signature, name, row, read) for row in rows]
             for name, rows in columns.items()
         }
-        made = self._hooks.preprocess(hook_argument(given, group.parameters(), contexts))
+        argument = hook_argument(given, entries[0].group.parameters(), contexts)
+        argument._senders = senders_of(self._signature, entries)
+        made = self._hooks.preprocess(argument)
         if not isinstance(made, Mapping) or not made:
             raise RowError(f"preprocess returned {type(made).__name__}, expected a dict of rows")
         for name, column in made.items():
@@ -103,8 +109,13 @@ class ShapeStage:
             if name in inputs and name not in group.parameters():
                 values = on_host(inputs[name]).ravel().tolist()
                 value = values[0] if len(values) == 1 else tuple(values)
-                settings += ((name, type(value), value),)
+                settings += (setting(name, value),)
         return settings
+
+
+def senders_of(signature: Signature, entries: list[Rows]) -> list[tuple[Mapping[str, Any], int]]:
+    """What `Batch.row_parameters` is made of."""
+    return [(signature.visible(each.request.parameters), each.count) for each in entries]
 
 
 def plain_row(signature: Signature, name: str, row: Any, was_read: bool = False) -> Any:

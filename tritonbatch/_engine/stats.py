@@ -1,10 +1,37 @@
 """Running totals of what the engine has done. Hosts report them."""
 
+import itertools
+import operator
+import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 
-from .records import Call
+from .._errors import Failure
+from .records import Call, Rows
 
 _RECENT = 4096
+_LEVEL = operator.attrgetter("level")
+
+
+class Durations:
+    """Times of one kind, by level. Whoever reports the `recent` ones takes them out."""
+
+    def __init__(self) -> None:
+        self.counts: dict[int, int] = defaultdict(int)
+        self.seconds: dict[int, float] = defaultdict(float)
+        self.recent: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
+
+    def add(self, level: int, seconds: list[float]) -> None:
+        self.counts[level] += len(seconds)
+        self.seconds[level] += sum(seconds)
+        self.recent[level].extend(seconds)
+
+    def add_ages(self, rows: list[Rows], now: float) -> None:
+        """Adds the time since each row's request arrived. Rows of one level are neighbours."""
+        if rows and rows[0].level == rows[-1].level:
+            return self.add(rows[0].level, [now - each.request.arrived for each in rows])
+        for level, alike in itertools.groupby(rows, _LEVEL):
+            self.add(level, [now - each.request.arrived for each in alike])
 
 
 class Stats:
@@ -13,26 +40,28 @@ class Stats:
         self.retries = self.out_of_memory = self.wrong_outputs = 0
         self.real_elements = self.padding_elements = 0.0
         self.stage_seconds: dict[str, float] = defaultdict(float)
-        self.requests: dict[int, int] = defaultdict(int)  # By level, as is the next one.
-        self.wait_seconds: dict[int, float] = defaultdict(float)
         self.refusals: dict[str, int] = defaultdict(int)  # By error code.
-        # The latest single values, for histograms. Whoever reports them takes them out.
-        self.recent_waits: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
         self.recent_call_rows: deque[float] = deque(maxlen=_RECENT)
+        self.waits, self.latencies = Durations(), Durations()
+        self.first_responses, self.between_responses = Durations(), Durations()
+        self.count_waiting: Callable[[], dict[int, int]] = dict  # The scheduler sets it.
 
     def count_call(self, call: Call, began: float) -> None:
         """Counts a call that succeeded, and the wait of the requests whose first row it held."""
-        assert call.load
+        rows = sum([each.count for each in call.rows])
         self.calls += 1
-        self.real_elements += call.load.real_elements
-        self.padding_elements += call.load.elements - call.load.real_elements
-        count = 0
-        for rows in call.rows:
-            count += rows.count
-            if not rows.step and not any(rows.place):
-                level, wait = rows.level, began - rows.request.arrived
-                self.requests[level] += 1
-                self.wait_seconds[level] += wait
-                self.recent_waits[level].append(wait)
-        self.rows += count
-        self.recent_call_rows.append(count)
+        self.rows += rows
+        self.recent_call_rows.append(rows)
+        self.real_elements += call.size.real_elements
+        self.padding_elements += call.size.elements - call.size.real_elements
+        firsts = [each for each in call.rows if each.row_path == (0,) or not any(each.row_path)]
+        if call.rows[0].slot:
+            firsts = [each for each in firsts if each.slot.calls == 1]
+        self.waits.add_ages(firsts, began)
+
+    def count_answers(self, last_rows: list[Rows]) -> None:
+        self.latencies.add_ages(last_rows, time.monotonic())
+
+    def count_failure(self, failure: Failure) -> None:
+        self.refusals[failure.code] += 1
+        self.wrong_outputs += failure.is_wrong_output

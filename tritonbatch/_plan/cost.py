@@ -17,7 +17,7 @@ _OUTLIER = math.log(2)
 _CLEARLY_BETTER = 0.7  # A less likely fit is believed only with at most this share of the error.
 
 
-class Load(NamedTuple):
+class CallSize(NamedTuple):
     """The size of one call."""
 
     rows: float  # Filler rows count.
@@ -44,7 +44,7 @@ class Cost(NamedTuple):
     crowding: float = 0.0
     padding_is_free: bool = False
 
-    def seconds(self, load: Load) -> float:
+    def seconds(self, load: CallSize) -> float:
         paid = load.real_elements if self.padding_is_free else load.elements
         per_element = self.linear + paid * (self.quadratic / load.rows + self.crowding)
         return self.fixed + paid * per_element
@@ -70,7 +70,7 @@ class CostModel:
         self._cost: Cost | None = None
         self._fastest: _Sample | None = None
 
-    def observe(self, load: Load, seconds: float, skipped_padding: bool = False) -> None:
+    def observe(self, load: CallSize, seconds: float, skipped_padding: bool = False) -> None:
         self.calls += 1
         self.skips_padding = skipped_padding
         if self.calls == 1 or seconds <= 0:  # The first call pays for lazy set-up.
@@ -113,7 +113,7 @@ class CostModel:
         padded_error, free_error = (_error(each, samples) for each in fits if each)
         return fits[0] if padded_error < _CLEARLY_BETTER * free_error else fits[1]
 
-    def seconds(self, load: Load) -> float | None:
+    def seconds(self, load: CallSize) -> float | None:
         """The expected time of a call: rough before there is a fit, None before any timing."""
         if cost := self.cost:
             return cost.seconds(load)
@@ -130,7 +130,7 @@ _Floats = NDArray[np.float64]
 
 def _error(cost: Cost, samples: list[_Sample]) -> float:
     """The typical factor, as a logarithm, by which the cost misses the timings."""
-    ratios = [cost.seconds(Load(*each[1:])) / each.seconds for each in samples]
+    ratios = [cost.seconds(CallSize(*each[1:])) / each.seconds for each in samples]
     return float(np.minimum(np.abs(np.log(np.maximum(ratios, 1e-12))), _OUTLIER).mean())
 
 

@@ -35,6 +35,10 @@ class Pauses:
         self._longest_gap = 0.0
         self.met_a_layer = False
 
+    def own_time(self) -> float:
+        """A clock that stands still while the call is paused."""
+        return time.perf_counter() - self.seconds
+
     def may_last(self) -> bool:
         now = time.perf_counter()
         paused = self.seconds + (0.0 if self._paused_at is None else now - self._paused_at)

@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 from .. import _kernel
 from .._spec.options import Options, round_up
-from .cost import Cost, CostModel, Load
+from .cost import CallSize, Cost, CostModel
 from .memory import MemoryLimit
 
-# For each input: elements per position, number of variable axes, bytes per position, packed.
-Geometry = tuple[tuple[int, int, int, bool], ...]
+# For each input: elements per position, number of variable axes, bytes per position, whether it is
+# packed, and whether max_elements applies to it, which it does not to state.
+Geometry = tuple[tuple[int, int, int, bool, bool], ...]
 # For each call three lists: its items in ascending order, their first rows and their end rows.
 # The calls are in the order of their first items.
 Plan = list[list[list[int]]]
@@ -22,7 +23,7 @@ Plan = list[list[list[int]]]
 _LEAST_SAVED_SHARE, _LEAST_SAVED_SECONDS = 0.1, 200e-6
 _LEAST_FIXED = 20e-6  # The library's own work for each call takes this long, whatever a fit says.
 _TRIAL_SECONDS = 2e-3  # Faster calls have too little to gain from a trial cut.
-_SLICE_SECONDS = 0.010
+SLICE_SECONDS = 0.010
 _SLICE_FIXED_COSTS = 7  # The default slice spends at most a seventh of its time on the fixed cost.
 _PAUSING_FIXED_COSTS = 70  # A call that can be paused may be this many fixed costs long.
 _PAUSING_MEMORY_SHARE = 0.75  # It leaves the rest of each budget to the calls that interrupt it.
@@ -42,9 +43,16 @@ class _Rows:
 
 
 class Planner:
+    """
+    Attributes:
+        cuts_by_cost: If not, only the budgets cut a call.
+        least_slice_elements: A slice may be this large before any call has been timed.
+    """
+
     def __init__(self, options: Options, max_batch_size: int) -> None:
         self.costs = CostModel()
         self.options = options
+        self.cuts_by_cost, self.least_slice_elements = options.plan == "auto", 0
         allowed = options.allowed_rows
         filled = round_up(max_batch_size, allowed)
         self.max_rows = (options.max_rows or filled) if max_batch_size else 1
@@ -60,38 +68,40 @@ class Planner:
         budgets = (self.max_rows, options.max_elements or math.inf, options.max_bytes)
         return _kernel.Cutter(geometry, *budgets, options.allowed_rows, options.allowed_lengths)
 
-    def load(self, items: list[Any], geometry: Geometry) -> Load:
+    def size(self, items: list[Any], geometry: Geometry) -> CallSize:
         """The size of one call on all the items."""
-        return Load(*self._cutter(geometry).load(items))
+        return tuple.__new__(CallSize, self._cutter(geometry).load(items))
 
     def fits(self, rows: int, size: tuple[int, ...], geometry: Geometry) -> bool:
-        return self.load([_Rows(rows, size)], geometry).fits
+        return self.size([_Rows(rows, size)], geometry).fits
 
-    def has_memory(self, load: Load) -> bool:
+    def has_memory(self, size: CallSize) -> bool:
         """Whether the call is within the learned limit, or cannot be made any smaller."""
         fewest_rows = min(self.options.allowed_rows, default=1)
-        return load.elements <= self.memory.elements or load.rows == fewest_rows
+        return size.elements <= self.memory.elements or size.rows == fewest_rows
 
-    def seconds(self, load: Load) -> float | None:
+    def seconds(self, size: CallSize) -> float | None:
         """The expected time of a call. It is infinite beyond a budget, and None while unknown."""
-        within = load.fits and load.elements <= self.memory.elements
-        return self.costs.seconds(load) if within else math.inf
+        within = size.fits and size.elements <= self.memory.elements
+        return self.costs.seconds(size) if within else math.inf
 
-    def plan(self, items: list[Any], geometry: Geometry, whole: Load | None = None) -> Plan | None:
+    def plan(
+        self, items: list[Any], geometry: Geometry, whole: CallSize | None = None
+    ) -> Plan | None:
         """The calls to make, or None for one call on the items as they are, of the size `whole`."""
-        whole = whole or self.load(items, geometry)
+        whole = whole or self.size(items, geometry)
         cutter, limit = self._cutter(geometry), self.memory.elements
         fewest = None
         if not whole.fits or whole.elements > limit:
             # With a fixed cost above any padding, this is the least padding in the fewest calls.
             fewest, _ = cutter.cut(items, Cost(1.0, 0.5 / max(whole.elements, 1)), limit, math.inf)
-        if self.options.plan == "single":
+        if not self.cuts_by_cost or whole.rows == 1:
             return fewest
         # Rows of one size gain from a cut only where large calls are known to be slow.
         cost = self._cost() if self.costs.skips_padding else None
         if whole.real_elements < whole.elements and any(i.size != items[0].size for i in items):
             cost = self._trial(whole) or self._cost()
-        if cost is None or whole.rows == 1:
+        if cost is None:
             return fewest
         if fewest is None:
             uncut = cost.seconds(whole)
@@ -104,7 +114,7 @@ class Planner:
                 [_Rows(end - first, items[i].size) for i, first, end in zip(*call, strict=True)]
                 for call in fewest
             )
-            uncut = sum(cost.seconds(self.load(call, geometry)) for call in calls)
+            uncut = sum(cost.seconds(self.size(call, geometry)) for call in calls)
         cheapest, seconds = cutter.cut(items, cost, limit, math.inf)
         saves = uncut - seconds > max(_LEAST_SAVED_SHARE * uncut, _LEAST_SAVED_SECONDS)
         return cheapest if saves else fewest
@@ -113,7 +123,7 @@ class Planner:
         cost = self.costs.cost
         return cost._replace(fixed=_LEAST_FIXED) if cost and cost.fixed < _LEAST_FIXED else cost
 
-    def _trial(self, whole: Load) -> Cost | None:
+    def _trial(self, whole: CallSize) -> Cost | None:
         """A cost that invites a cut, now and then, while too few small calls have been timed.
 
         Calls of one size cannot tell a fixed cost from a cost per element.
@@ -133,9 +143,9 @@ class Planner:
             return None  # the fit invites a cut by itself
         return Cost(seconds / 20, seconds / elements)
 
-    def memory_share(self, load: Load) -> float:
+    def memory_share(self, size: CallSize) -> float:
         """How much of the tightest of the budgets for memory a call takes."""
-        return max(load.budget_share, load.elements / max(self.memory.elements, 1))
+        return max(size.budget_share, size.elements / max(self.memory.elements, 1))
 
     def observe_gap(self, share: float) -> None:
         """Learns what share of a call's time is its longest stretch with no chance to pause."""
@@ -147,7 +157,7 @@ class Planner:
         if self.options.time_slice_ms is not None:
             return max(self.options.time_slice_ms / 1000, 1.25 * cost.fixed) / gap
         efficient = min(_SLICE_FIXED_COSTS / gap, _PAUSING_FIXED_COSTS) * cost.fixed
-        return max(_SLICE_SECONDS / gap, efficient)
+        return max(SLICE_SECONDS / gap, efficient)
 
     def slices(
         self, items: list[Any], geometry: Geometry, interruptible: bool = False, room: float = 1.0
@@ -158,12 +168,13 @@ class Planner:
         budgets for memory that a call may take.
         """
         # A fit is not trusted far beyond its samples, so calls start small and grow.
-        cost, cutter = self._cost(), self._cutter(geometry)
-        most = min(self.memory.elements, self.costs.largest * (4 if cost else 2))
+        cost, cutter = self._cost() if self.cuts_by_cost else None, self._cutter(geometry)
+        most = max(self.costs.largest * (4 if cost else 2), self.least_slice_elements)
+        most = min(self.memory.elements, most if self.cuts_by_cost else 2.0**53)
         pauses = interruptible and bool(self._gap_shares)
         room *= _PAUSING_MEMORY_SHARE if pauses else 1.0
         if room < 1:
-            whole = self.load(items, geometry)
+            whole = self.size(items, geometry)
             most = min(most, max(room, 0) * whole.elements / max(self.memory_share(whole), 1e-12))
         if cost is None:
             return cutter.cut(items, Cost(1.0, 1 / (most + 1)), most, math.inf)[0]
@@ -171,11 +182,6 @@ class Planner:
         early = calls < 64
         if self.options.time_slice_ms is None and calls % (4 if early else 64) == 0:
             # A fixed cost that is fitted too low gives slices too short ever to correct it.
-            row = cost.seconds(self.load([_Rows(1, items[0].size)], geometry))
+            row = cost.seconds(self.size([_Rows(1, items[0].size)], geometry))
             seconds = max(seconds, (4.5 if early else 2.5) * row)
         return cutter.cut(items, cost, most, seconds)[0]
-
-    def slice_rows(self, waiting: int) -> int:
-        """How many of some rows fit a time slice, for work whose cost goes by rows alone."""
-        _, (first,), (end,) = self.slices([_Rows(waiting, ())], ((1, 0, 0, False),))[0]
-        return end - first

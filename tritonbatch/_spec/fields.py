@@ -173,6 +173,16 @@ class OutputField:
         """What `predict` must return for this output."""
         return list(filter(None, (self.name, self.declared.lengths, self.declared.counts)))
 
+    @cached_property
+    def plain_form(self) -> tuple[Any, tuple[int, ...]] | None:
+        """The type and dims of a result that needs neither a cast nor a cut, if there are such."""
+        is_cut = self.declared.flat or self.declared.like or len(self.keys) > 1
+        if is_cut or self.dims is None or -1 in self.dims:
+            return None
+        return (
+            None if self.dtype is None or self.dtype is BYTES else (self.dtype.storage, self.dims)
+        )
+
     def with_rank(self, rank: int) -> "OutputField":
         """This field for results of that rank, rows included. The config's dims for a flat output
         may be those of one item, and each row then has an axis more."""

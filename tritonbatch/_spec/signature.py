@@ -42,6 +42,7 @@ class Signature:
         results: What `predict` must return. None where only its return value can tell.
         parameter_users: What makes an answer depend on the parameters of its request.
         pads: Whether rows of different shapes may share a call.
+        needs_slices: Whether a long call can hold up urgent work or a stream.
     """
 
     def __init__(
@@ -82,6 +83,8 @@ class Signature:
         self._check_model()
         until = self.options.until
         self.streams = bool(until) and config.decoupled
+        self.needs_slices = bool(config.levels > 1 or until or self.options.time_slice_ms)
+        self.has_timeouts = any(config.timeouts.values())
         self.shows_until = until in config.outputs
         keys = (key for f in self.state for key in (f.name, f.declared.mask or f.declared.lengths))
         self.step_keys = [key for key in (*keys, until) if key]
@@ -115,6 +118,27 @@ class Signature:
             _check_names("output", self.outputs, config.outputs)
             for field in self.results.values():
                 self._check_result(field)
+
+    def visible(self, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What the author's code sees of a request's parameters. Triton's response cache ignores
+        them, so under it no answer may depend on any."""
+        return {} if self.config.response_cache else parameters
+
+    def advice(self) -> list[str]:
+        """What the load log should say of declarations that may surprise."""
+        never_padded = [
+            name
+            for name, tensor in self.config.inputs.items()
+            if self.options.join
+            and -1 in tensor.dims
+            and not (tensor.ragged or self.prepared)
+            and self.inputs.get(name, Input()).ragged is None
+        ]
+        return [
+            f"input '{name}' is never padded, so only requests of equal shape share a call. If the "
+            f'model can be padded, add to inputs: "{name}": tb.Input(ragged=True)'
+            for name in never_padded
+        ]
 
     def _declare_companions(self) -> None:
         """A client's mask and a decoder's token types are padded like the input they go with."""

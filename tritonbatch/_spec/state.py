@@ -24,10 +24,10 @@ def state_fields(
             'the model has state but no next step. Add to its options: until="done", or to its '
             "config: sequence_batching { oldest { max_candidate_sequences: 64 } }"
         )
-    if config.sequences and (options.scheduler == "preemptive" or options.join):
+    if config.sequences and options.scheduler == "preemptive" and not options.join:
         raise ConfigError(
-            "Triton keeps the requests of a sequence in order only if each is finished in turn, "
-            'so sequence_batching cannot go with scheduler="preemptive" or join=. Remove the option'
+            "Triton batches sequences itself, keeps their requests in order and gives them no "
+            'priority levels, so scheduler="preemptive" has nothing to add. Remove the option'
         )
     fields = []
     for name, declared in state.items():

@@ -63,6 +63,16 @@ def are_equal(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     )
 
 
+def as_plain_array(value: Any) -> Any:
+    """A NumPy array itself, or the one that shares an ordinary host tensor's memory, or None."""
+    if type(value) is np.ndarray:
+        return value
+    try:
+        return value.numpy() if is_tensor(value) else None
+    except (TypeError, RuntimeError):
+        return None
+
+
 def as_array(value: Any, dtype: DType | None = None) -> Array:
     """A tensor, array or rectangular list in the library's form. `dtype` guides lists only.
 

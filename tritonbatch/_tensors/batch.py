@@ -1,5 +1,6 @@
 """The batch that a model receives."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -15,12 +16,23 @@ class Batch(dict[str, Any]):
     Attributes:
         parameters: The `group_by` parameters that the batch's requests sent.
         context: A dict for each row, as decoders and the input hook left it. Empty without them.
+        row_parameters: For each row, all the parameters of its request.
     """
 
     parameters: Mapping[str, Any] = MappingProxyType({})
     context: Sequence[dict[str, Any]] = ()
     _layout: Any  # The Layout that collated it.
     _shapes: list[NDArray[Any]]  # For each input, the shape that each request sent.
+    _senders: Sequence[
+        tuple[Mapping[str, Any], int]
+    ] = ()  # Parameters, and the rows that have them.
+
+    @functools.cached_property
+    def row_parameters(self) -> list[dict[str, Any]]:
+        senders = self._senders
+        if not senders and hasattr(self, "_shapes"):
+            senders = [({}, int(self._shapes[0][:, 0].sum()))]
+        return [dict(parameters) for parameters, rows in senders for _ in range(rows)]
 
 
 class Results(Batch):

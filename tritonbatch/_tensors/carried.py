@@ -1,11 +1,11 @@
 """The state that a call has returned, kept whole and on the model's device until its next step."""
 
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .. import _kernel
 from .._errors import RowError
 from .._spec.declarations import Output
 from .._spec.dtypes import BYTES
@@ -52,7 +52,13 @@ class _Column:
             raise ValueError(f"'{key}' is expected to hold whole lengths from 0 to {width}")
         return self._places(given, width)
 
-    def row(self, index: int) -> Array:
+    def copies(self, wanted: list[bool]) -> list[Array]:
+        if isinstance(self.array, np.ndarray) and not self._has_holes.any():
+            left = self.field.declared.side == "left"
+            return _kernel.split(self.array, self.shapes(), left, False, wanted, False)
+        return [copy_value(self._row(n)) if each else None for n, each in enumerate(wanted)]
+
+    def _row(self, index: int) -> Array:
         row = self.array[index : index + 1]
         if not self.axis:
             return row
@@ -93,57 +99,26 @@ class Carried:
 
     def __init__(self, fields: Sequence[InputField], results: Mapping[str, Any], rows: int) -> None:
         self.rows = rows
-        # The rows whose next step has yet to run, by their index.
-        self.waiting: weakref.WeakValueDictionary[int, RowInputs] = weakref.WeakValueDictionary()
         self.columns = {field.name: _Column(field, results, rows) for field in fields}
 
-    def free_if_mostly_used(self) -> None:
-        """A few waiting rows get copies of their state, so that the rest of it can be freed."""
-        waiting = list(self.waiting.values())
-        for each in waiting if 2 * len(waiting) <= self.rows else ():
-            results: dict[str, Any] = {}
-            for name, column in self.columns.items():
-                declared, length = column.field.declared, int(column.lengths[each.index])
-                results[name] = column.row(each.index)
-                if column.axis and declared.mask:
-                    results[declared.mask] = np.ones((1, length), bool)
-                elif column.axis and declared.lengths:
-                    results[declared.lengths] = np.array([length])
-            del self.waiting[each.index]
-            fields = [column.field for column in self.columns.values()]
-            each.carried, each.index = Carried(fields, results, 1), 0
+    def is_collated(self) -> bool:
+        return all(each.is_collated() for each in self.columns.values())
 
-    def sizes(self, index: int) -> tuple[int, ...]:
-        return tuple(int(each.lengths[index]) for each in self.columns.values() if each.axis)
+    def apart(self, wanted: list[bool]) -> list[dict[str, Array]]:
+        """A copy of the state of each row that is wanted."""
+        rows: list[dict[str, Array]] = [{} for _ in wanted]
+        for name, column in self.columns.items():
+            for row, array in zip(rows, column.copies(wanted), strict=True):
+                row[name] = array
+        return rows
+
+    def sizes(self) -> list[tuple[int, ...]]:
+        """For each row, the sizes of the variable axes."""
+        lengths = [each.lengths.tolist() for each in self.columns.values() if each.axis]
+        return list(zip(*lengths, strict=True)) if lengths else [()] * self.rows
 
     def bytes_by_row(self) -> list[int]:
         total = np.zeros(self.rows, np.int64)
         for each in self.columns.values():
             total += each.lengths * (each.array.nbytes // max(each.mask.size, 1))
         return list(total.tolist())
-
-
-class RowInputs(Mapping[str, Any]):
-    """One row's inputs for its next step. Its state is cut from the call's on demand."""
-
-    def __init__(
-        self, constants: Mapping[str, Any], carried: Carried, index: int, size: int
-    ) -> None:
-        self.constants = constants
-        self.carried = carried
-        self.index = index
-        self.state_bytes = size
-        carried.waiting[index] = self
-
-    def __getitem__(self, name: str) -> Any:
-        column = self.carried.columns.get(name)
-        return column.row(self.index) if column else self.constants[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.constants or name in self.carried.columns
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self.constants, *self.carried.columns])
-
-    def __len__(self) -> int:
-        return len(self.constants) + len(self.carried.columns)

@@ -27,7 +27,8 @@ class Layout:
         trusting: The same without bounds, for requests that have passed `inspect`.
     """
 
-    def __init__(self, fields: Sequence[InputField]) -> None:
+    def __init__(self, fields: Sequence[InputField], inputs: int | None = None) -> None:
+        """The first `inputs` of the fields are inputs, and any others are state."""
         self.fields = tuple(fields)
         self.index = {field.name: index for index, field in enumerate(fields)}
         self.tensors: list[tuple[str, DType]] = []
@@ -49,7 +50,10 @@ class Layout:
                     bounds=bounds,
                     tie=tie,
                 )
-        self.geometry = tuple(map(_extent, fields))
+        self.geometry = tuple(
+            (*_extent(field), inputs is None or index < inputs)
+            for index, field in enumerate(fields)
+        )
         ragged = (field.ragged for field in fields for _ in field.axes)
         self.exact_axes = [index for index, padded in enumerate(ragged) if not padded]
         self._names = [name for name, _ in self.tensors]
@@ -108,6 +112,15 @@ def _extent(field: InputField) -> tuple[int, int, int, bool]:
 def repeat_row(row: Array, shape: tuple[int, ...]) -> Array:
     """A view of `row` at a larger shape. Nothing is copied until the kernel reads it."""
     return np.broadcast_to(row, shape) if isinstance(row, np.ndarray) else row.expand(shape)
+
+
+def with_filler(entries: list[Any], rows: Sequence[Any], filler: int) -> list[Any]:
+    """The entries, and `filler` copies of the smallest of their `rows`. A real row is valid input
+    for any model."""
+    if not filler:
+        return entries
+    smallest = entries[min(range(len(rows)), key=lambda index: rows[index].size)]
+    return [*entries, {k: repeat_row(v[:1], (filler, *v.shape[1:])) for k, v in smallest.items()}]
 
 
 def default_for(field: InputField, rows: int, sizes: Sequence[int] = ()) -> Array:

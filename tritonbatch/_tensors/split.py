@@ -13,7 +13,7 @@ from .._spec.declarations import Output
 from .._spec.dtypes import BYTES, dtype_of
 from .._spec.fields import OutputField, variable_axes
 from .._spec.options import round_up
-from .arrays import Array, as_array, cast, is_array, on_host, torch_module
+from .arrays import Array, as_array, as_plain_array, cast, is_array, on_host, torch_module
 from .batch import Batch
 from .copies import copy_value
 from .joining import join
@@ -27,7 +27,7 @@ class _Cut(NamedTuple):
 
 
 def check_mapping(results: Any, names: Sequence[str]) -> Mapping[str, Any]:
-    if not isinstance(results, Mapping):
+    if type(results) is not dict and not isinstance(results, Mapping):
         expected = f"a dict with the keys {list(names)}" if names else "a dict of tensors"
         raise OutputError(f"the model returned a {type(results).__name__}, expected {expected}")
     for name in names:
@@ -79,8 +79,13 @@ def split_output(
     A part is None if it is not `wanted`, and an OutputError if its own values are at fault. With
     `borrow`, parts may share the memory of the model's output.
     """
-    rows = batch._shapes[0][:, 0]
-    declared, value, total = field.declared, results[field.name], sum(rows.tolist())
+    sent, declared, value = batch._shapes[0], field.declared, results[field.name]
+    total = sent.item(0) if len(sent) == 1 else sum(sent[:, 0].tolist())
+    if field.plain_form and (dense := as_plain_array(value)) is not None:
+        dtype, dims = field.plain_form
+        if dense.dtype == dtype and dense.shape == (total, *dims):
+            return _kernel.split_rows(dense, sent, wanted, borrow)  # This is the usual case.
+    rows = sent[:, 0]
     if isinstance(value, tuple) and any(map(is_array, value)):
         # Were it as long as the batch by chance, a request would get every request's rows.
         raise OutputError(

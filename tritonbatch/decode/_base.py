@@ -1,9 +1,9 @@
 """What the built-in decoders share."""
 
-import functools
 import importlib
 import math
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,8 +62,12 @@ class Decoder(declarations.Decoder):
 class ParallelDecoder(Decoder):
     """For files whose libraries let other threads run while they decode."""
 
+    _runs_beside = True
+
     def __call__(self, items: list[bytes]) -> list[Any]:
-        return list(_pool().map(self._one, items)) if len(items) > 1 else super().__call__(items)
+        return (
+            list(_pools.pool.map(self._one, items)) if len(items) > 1 else super().__call__(items)
+        )
 
 
 def usable_cores() -> int:
@@ -80,6 +84,11 @@ def usable_cores() -> int:
     return cores
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(usable_cores(), "tritonbatch-decode")
+class _Pools(threading.local):
+    """Each priority level decodes on a thread of its own, and must not queue behind another."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(usable_cores(), "tritonbatch-decode")
+
+
+_pools = _Pools()

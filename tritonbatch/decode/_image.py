@@ -62,6 +62,7 @@ class _Image(ParallelDecoder):
         self._from_base64 = base64_reader()
         self._turbo = require("simplejpeg", "simplejpeg") if backend == "turbo" else None
         self._own: Callable[[bytes], Pixels] | None = backend if callable(backend) else None
+        self._runs_beside = not self._own
 
     def _example(self, words: str) -> bytes:
         shape = (32 + len(words) % 97, 32 + len(words) % 61, 3)

@@ -43,6 +43,7 @@ class _Settings:
 class _Tokens(Decoder):
     _dims = (-1,)
     _dtype = np.int64
+    _runs_beside = True
 
     def __init__(
         self, tokenizer: Any, settings: _Settings, after: str | None, max_bytes: int

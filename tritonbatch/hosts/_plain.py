@@ -1,25 +1,25 @@
 """What the hosts share whose servers take a whole list of responses at the end."""
 
 from .._engine.definition import Definition
-from .._engine.inline import run_inline
-from .._engine.loop import Engine
-from .._engine.records import Outcome, Request, Server
+from .._engine.inline import Inline
+from .._engine.records import HostCapabilities, Reply, Request
 from .._errors import ConfigError
+from ._engines import build_engine
 from ._warm_up import warm_up
 
 
-def plain_engine(definition: Definition, server: str) -> Engine:
-    engine = Engine(definition, Server())
-    options = engine.signature.options
-    if options.scheduler != "inline" or options.keep_on_device:
-        raise ConfigError(
-            f"{server} takes all answers together and from the host, so it cannot use "
-            'scheduler="preemptive" or keep_on_device. Remove the option'
-        )
-    warm_up(engine, definition.hooks)
-    return engine
+class PlainInstance:
+    def __init__(self, definition: Definition, server: str) -> None:
+        self.engine = build_engine(definition, HostCapabilities())
+        options = self.engine.signature.options
+        if options.scheduler != "inline" or options.keep_on_device:
+            raise ConfigError(
+                f"{server} takes all answers together and from the host, so it cannot use "
+                'scheduler="preemptive" or keep_on_device. Remove the option'
+            )
+        warm_up(self.engine, definition.hooks)
+        self._inline = Inline(self.engine)
 
-
-def answer(engine: Engine, requests: list[Request]) -> list[Outcome]:
-    responses = run_inline(engine, requests)
-    return [responses[request] for request in requests]
+    def answer(self, requests: list[Request]) -> list[Reply]:
+        replies = self._inline.answer(requests)
+        return [replies[request] for request in requests]

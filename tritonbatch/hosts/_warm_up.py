@@ -15,7 +15,7 @@ import numpy as np
 
 from .._current import switched_on
 from .._engine.definition import Hooks
-from .._engine.loop import Engine
+from .._engine.engine import Engine
 from .._errors import ConfigError, text_of
 from .._spec.declarations import Input
 from .._spec.dtypes import BYTES, dtype_of

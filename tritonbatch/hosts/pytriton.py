@@ -13,14 +13,14 @@ from pytriton.model_config import Tensor
 from pytriton.model_config.generator import ModelConfigGenerator
 
 from .._engine.definition import Definition, Hooks
-from .._engine.records import Outcome, Request
+from .._engine.records import Reply, Request
 from .._errors import ConfigError, Failure
 from .._spec.config import ERROR_OUTPUT, ModelConfig, TensorConfig
 from .._spec.declarations import Input, Output
 from .._spec.dtypes import BYTES, dtype_of
 from .._spec.options import Options
 from .._tensors.batch import Batch, Results
-from ._plain import answer, plain_engine
+from ._plain import PlainInstance
 
 __all__ = ["batched"]
 
@@ -62,13 +62,22 @@ def _described(tensors: Sequence[Any]) -> dict[str, TensorConfig]:
     return described
 
 
-def _request(handle: Any) -> Request:
-    wanted = getattr(handle, "requested_output_names", None) or None
-    return Request(handle, dict(handle.data), time.monotonic(), handle.parameters or {}, wanted)
+def _requests(handles: list[Any]) -> list[Request]:
+    now = time.monotonic()
+    return [
+        Request(
+            each,
+            each.data,
+            now,
+            each.parameters or {},
+            getattr(each, "requested_output_names", None) or None,
+        )
+        for each in handles
+    ]
 
 
-def _response(outcome: Outcome) -> dict[str, Any]:
-    failure, outputs = outcome.error, outcome.outputs or {}
+def _response(reply: Reply) -> dict[str, Any]:
+    failure, outputs = (reply, {}) if isinstance(reply, Failure) else (None, reply)
     empty = [name for name, array in outputs.items() if not array.size]
     if empty and not os.environ.get("PYTRITON_NO_TENSORSTORE"):
         # Its shared-memory store would fail the whole list.
@@ -79,7 +88,11 @@ def _response(outcome: Outcome) -> dict[str, Any]:
         encoded = f"{failure.code}: {failure.message}".encode(errors="backslashreplace")
         return {ERROR_OUTPUT: np.array([[encoded]], dtype=object)}
     # PyTriton looks at the first element of an object array, even of an empty one.
-    return outputs | {name: np.empty(outputs[name].shape, "S1") for name in empty}
+    return (
+        outputs
+        if not empty
+        else outputs | {name: np.empty(outputs[name].shape, "S1") for name in empty}
+    )
 
 
 def batched(
@@ -123,12 +136,12 @@ def batched(
         fan_out=fan_out,
         fan_in=fan_in,
     )
-    engine = plain_engine(
+    instance = PlainInstance(
         Definition(described, hooks, inputs, outputs, options, device), "PyTriton"
     )
 
     def infer(requests: list[Any]) -> list[dict[str, Any]]:
-        return list(map(_response, answer(engine, list(map(_request, requests)))))
+        return list(map(_response, instance.answer(_requests(requests))))
 
     _teach_ragged()
     return {

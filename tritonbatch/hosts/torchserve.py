@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from .._engine.definition import Definition
-from .._engine.records import Outcome, Request
+from .._engine.records import Reply, Request
 from .._errors import Failure, RequestError
 from .._spec.config import ModelConfig
 from .._tensors.arrays import torch_module
 from ._bodies import JSON, NPY, read_body, write_body
-from ._plain import answer, plain_engine
+from ._plain import PlainInstance
 from ._script import CONTENT_TYPE, load_script, namespace_of
 
 __all__ = ["handler"]
@@ -48,7 +48,8 @@ class _Handler:
         )
         inputs, outputs, options = (script.get(name) for name in ("inputs", "outputs", "options"))
         definition = Definition(config, self._hooks, inputs, outputs, options, device)
-        self._engine = plain_engine(definition, "TorchServe")
+        self._instance = PlainInstance(definition, "TorchServe")
+        self._engine = self._instance.engine
         names = list(self._engine.signature.inputs)
         self._input = names[0] if len(names) == 1 and not self._hooks.preprocess else "input"
 
@@ -57,8 +58,8 @@ class _Handler:
             self._read(row, context.get_all_request_header(i)) for i, row in enumerate(data)
         ]
         bodies = []
-        for index, outcome in enumerate(answer(self._engine, requests)):
-            status, body, content_type = self._write(outcome)
+        for index, reply in enumerate(self._instance.answer(requests)):
+            status, body, content_type = self._write(requests[index], reply)
             context.set_response_status(status, "", index)
             context.set_response_content_type(index, content_type)
             bodies.append(body)
@@ -98,18 +99,19 @@ class _Handler:
             body = json.dumps(body)  # TorchServe has parsed it, and input_fn expects the text.
         return {"body": np.array([bytes(body) if isinstance(body, bytearray) else body], object)}
 
-    def _write(self, outcome: Outcome) -> tuple[int, Any, str]:
-        accept = outcome.request.parameters["accept"]
-        if outcome.outputs is not None:
+    def _write(self, request: Request, reply: Reply) -> tuple[int, Any, str]:
+        accept = request.parameters["accept"]
+        if not isinstance(reply, Failure):
             try:
-                if not self._hooks.write or CONTENT_TYPE not in outcome.outputs:
-                    return 200, *write_body(outcome.outputs, accept)
-                (body,), kind = outcome.outputs[_OUTPUT], outcome.outputs[CONTENT_TYPE]
+                if not self._hooks.write or CONTENT_TYPE not in reply:
+                    return 200, *write_body(reply, accept)
+                (body,), kind = reply[_OUTPUT], reply[CONTENT_TYPE]
                 encoded = body if isinstance(body, bytes) else body.encode()
                 return 200, encoded, kind if kind.isascii() else JSON
             except Exception:
                 self._engine.log.error(f"a response could not be built\n{traceback.format_exc()}")
-        code, message, _ = outcome.error or Failure("INTERNAL", "no response; see the server's log")
+                reply = Failure("INTERNAL", "no response; see the server's log")
+        code, message, _ = reply
         return _STATUS.get(code, 500), json.dumps({"code": code, "error": message}), JSON
 
 

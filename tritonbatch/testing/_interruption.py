@@ -1,6 +1,7 @@
 """Pauses a model's call on purpose, and runs another request meanwhile, as the scheduler would."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,7 +15,7 @@ _MOST_PAUSES = 8  # They are spread over the layers that a call passes.
 
 
 class _Pauses:
-    """Stands where the preemptive policy puts its own, and pauses at the chosen layers."""
+    """Stands where the preemptive driver puts its own, and pauses at the chosen layers."""
 
     seconds, met_a_layer = 0.0, False
 
@@ -23,6 +24,8 @@ class _Pauses:
         self.layers = 0
         self.is_paused = False
         self.answers: list[Any] = []
+
+    own_time = staticmethod(time.perf_counter)
 
     def between_stages(self) -> None:
         pass

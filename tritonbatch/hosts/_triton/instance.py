@@ -1,26 +1,31 @@
-"""One model instance inside Triton: the engine, its policy, the wire and the metrics."""
+"""One model instance inside Triton: the engine, its driver, the wire and the metrics."""
 
 import json
 import time
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ... import _strategy
 from ..._engine.definition import Definition
-from ..._engine.inline import run_inline
-from ..._engine.loop import Engine
+from ..._engine.inline import Inline
 from ..._engine.preemptive import Preemptive
-from ..._engine.records import Outcome, Request
+from ..._engine.records import Reply, Request
 from ..._errors import ConfigError
 from ..._spec.config import ModelConfig
 from ..._spec.options import Options, with_parameters
 from ..._tensors.arrays import torch_module
+from .._engines import build_engine, has_steps
 from .._warm_up import warm_up
 from .heap import collect_requests, exempt_loaded_objects, keep_freed_memory
 from .metrics import Metrics
 from .wire import ServerLog, Wire
+
+_RESIZING_ADVICE = (
+    "if only the instance count is lowered, Triton takes no more replies from the instance that it "
+    "ends, and the requests that this holds are never answered. To lower it safely, also touch "
+    "model.py, so that Triton reloads the whole model"
+)
 
 
 def instance_config(args: Mapping[str, str]) -> ModelConfig:
@@ -65,20 +70,14 @@ class Instance:
             _strategy.running_backend(),
         )
         log = ServerLog(config.name)
-        self._wire = wire = Wire(config, log, _strategy.is_active(*self._place))
-        self.engine = engine = Engine(definition, wire.server(), log)
-        wire.names_codes = bool(config.decoupled and engine.steps)
-        options, hooks = engine.signature.options, definition.hooks
-        self._reads_parameters = bool(
-            config.levels
-            or config.sequences
-            or engine.signature.parameter_users
-            or hooks.check
-            or hooks.fan_in
+        self._wire = wire = Wire(
+            config, log, _strategy.is_active(*self._place), has_steps(definition)
         )
-        self._preemptive = None
+        self.engine = engine = build_engine(definition, wire.capabilities(), log)
+        options = engine.signature.options
+        self._inline, self._preemptive = Inline(engine), None
         if (scheduler or self._scheduler()) == "preemptive":
-            if not engine.server.send:
+            if not engine.host.send:
                 raise ConfigError(
                     'scheduler="preemptive" and join= need Triton 24.06 or later, or the line: '
                     "model_transaction_policy { decoupled: true }"
@@ -90,7 +89,7 @@ class Instance:
         options = self.engine.signature.options
         # Triton hands over the requests of a model without batching one at a time, and new rows
         # can join running ones only if `execute` returns before those are finished.
-        can_join = self.engine.server.send and not self.definition.config.sequences
+        can_join = self.engine.host.send and not self.definition.config.sequences
         return "preemptive" if options.join or (options.until and can_join) else options.scheduler
 
     def finish_loading(self) -> None:
@@ -109,76 +108,58 @@ class Instance:
                 f"{text} (auto_complete_config cannot set all of that, so write a config.pbtxt)"
                 for text in advice
             ]
+        advice += self.engine.signature.advice() + self.resizing_advice()
         advice += filter(None, [_strategy.absence_advice(*self._place)])
         advice += filter(None, [_strategy.budget_advice(self._place[1])])
         for text in advice:
             self.engine.log.warning(text)
         self.engine.log.info(f"batches run {self.engine.device.description}")
 
+    def resizing_advice(self) -> list[str]:
+        groups = self._place[1].get("instance_group", ())
+        count = sum(
+            int(each.get("count", 1)) * max(len(each.get("gpus", ())), 1) for each in groups
+        )
+        return [_RESIZING_ADVICE] if self._preemptive and count > 1 else []
+
     def execute(self, handles: list[Any]) -> list[Any] | None:
         """Never raises, because that would send a traceback to every client, or crash the server
         if a response had gone out already."""
-        steps = self.engine.steps
-        if not (steps and steps.sequences):
-            return self._execute(handles)
-        with steps.sequences.working():
-            return self._execute_sequences(handles)
-
-    def _execute_sequences(self, handles: list[Any]) -> list[Any] | None:
-        """Runs a list in as many rounds as it has requests of any one sequence."""
-        responses: list[Any] = [None] * len(handles)
-        rounds: dict[int, list[int]] = defaultdict(list)
-        seen: Counter[int | str] = Counter()
-        for index, handle in enumerate(handles):
-            if self._wire.is_placeholder(handle):
-                empty = Outcome(Request(handle, {}, 0.0, {}), outputs={})
-                (responses[index],) = self._respond([empty.request], {empty.request: empty}) or [
-                    None
-                ]
-            else:
-                rounds[seen[handle.correlation_id()]].append(index)
-                seen[handle.correlation_id()] += 1
-        for indexes in rounds.values():
-            answered = self._execute([handles[index] for index in indexes])
-            for index, response in zip(indexes, answered or (), strict=False):
-                responses[index] = response
-        return None if self.definition.config.decoupled else responses
-
-    def _execute(self, handles: list[Any]) -> list[Any] | None:
         engine, seconds = self.engine, self.engine.stats.stage_seconds
         started = time.perf_counter()
         outlive = self._preemptive is not None
-        requests = self._wire.read(handles, engine.device, self._reads_parameters, outlive)
+        requests = self._wire.read(handles, engine.device, outlive)
         seconds["read"] += time.perf_counter() - started
         if self._preemptive:
             self._preemptive.submit(requests)
             return None
-        unsent = run_inline(engine, requests)
+        unsent = self._inline.answer(requests)
         self._wire.release_inputs(engine.device)
         started = time.perf_counter()
         responses = self._respond(requests, unsent)
         seconds["respond"] += time.perf_counter() - started
         return responses
 
-    def _respond(self, requests: list[Request], unsent: dict[Request, Outcome]) -> list[Any] | None:
+    def _respond(self, requests: list[Request], unsent: dict[Request, Reply]) -> list[Any] | None:
         # The server misreads a list that has None ahead of a response with GPU tensors.
         gaps = self.engine.signature.options.keep_on_device and len(unsent) < len(requests)
         if self.definition.config.decoupled or gaps:
-            for response in unsent.values():
-                self._wire.send(response)
+            for request, reply in unsent.items():
+                self._wire.send(request, reply, True)
             return None
         build = self._wire.response
         return [build(unsent[request]) if request in unsent else None for request in requests]
 
     def close(self) -> None:
-        self.stop()
+        with self._wire.finalizing():
+            self.stop()
         collect_requests()
 
     def stop(self) -> None:
         """Answers the requests that are still held, and ends the threads."""
         if self._preemptive:
             self._preemptive.close()
-        if self.engine.steps and self.engine.steps.sequences:
-            self.engine.steps.sequences.close()
+        if self.engine.steps:
+            self.engine.steps.close()
         if self._metrics:
             self._metrics.close()

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from ..._engine.loop import Engine
+from ..._engine.engine import Engine
 from .wire import backend
 
 # Each update is a round trip to the server, so a thread sends what has changed at this interval.
@@ -28,10 +28,23 @@ _DESCRIPTIONS = {
     "live_rows": "Rows between two of their steps, and open sequences",
     "state_bytes": "Memory that their state takes",
     "request_wait_seconds": "Time from a request's arrival to its first call, by priority level",
+    "answers_total": "Requests answered after computing, by priority level",
+    "latency_seconds_total": "Time from their arrival to their last response, by priority level",
+    "waiting_rows": "Rows that the model holds and has yet to compute, by priority level",
+    "request_latency_seconds": "Time from a request's arrival to its last response",
+    "first_response_seconds": "Time from a stream's arrival to its first response",
+    "between_responses_seconds": "Time from one response of a stream to the next",
     "call_rows": "Rows in a call, without filler",
 }
 _WAIT_BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0]
-_BUCKETS = {"request_wait_seconds": _WAIT_BUCKETS, "call_rows": [2.0**n for n in range(10)]}
+# Each histogram of times, with the attribute of `Stats` that holds them.
+_TIMES = {
+    "request_wait_seconds": "waits",
+    "request_latency_seconds": "latencies",
+    "first_response_seconds": "first_responses",
+    "between_responses_seconds": "between_responses",
+}
+_BUCKETS = {**dict.fromkeys(_TIMES, _WAIT_BUCKETS), "call_rows": [2.0**n for n in range(10)]}
 # Each value in a histogram is a round trip too. So a series takes this many in an interval, and
 # what it has not used adds up to a reserve. Beyond that it takes a random sample of the values.
 _VALUES_PER_INTERVAL, _RESERVE = 20, 200
@@ -46,8 +59,10 @@ def _readings(engine: Engine) -> Iterator[tuple[str, _Labels, float]]:
     labelled: list[tuple[str, str, dict[Any, Any]]] = [
         ("elements", "kind", {"real": stats.real_elements, "padding": stats.padding_elements}),
         ("stage_seconds", "stage", stats.stage_seconds),
-        ("requests", "level", stats.requests),
-        ("wait_seconds", "level", stats.wait_seconds),
+        ("requests", "level", stats.waits.counts),
+        ("wait_seconds", "level", stats.waits.seconds),
+        ("answers", "level", stats.latencies.counts),
+        ("latency_seconds", "level", stats.latencies.seconds),
         ("refusals", "code", stats.refusals),
     ]
     for name, label, values in labelled:
@@ -55,10 +70,13 @@ def _readings(engine: Engine) -> Iterator[tuple[str, _Labels, float]]:
             yield f"{name}_total", ((label, str(key)),), value
     limit = engine.planner.memory.elements
     yield "call_limit_elements", (), 0 if limit == math.inf else limit
-    if steps := engine.steps:
-        sequences = steps.sequences
-        yield "live_rows", (), len(sequences) if sequences else steps.live_rows
-        yield "state_bytes", (), steps.state_bytes + (sequences.state_bytes if sequences else 0)
+    waiting, levels = stats.count_waiting(), engine.signature.config.levels
+    for level in sorted({*waiting, *stats.waits.counts.copy(), *([] if levels else [0])}):
+        yield "waiting_rows", (("level", str(level)),), waiting.get(level, 0)
+    if engine.steps:
+        rows, size = engine.steps.held()
+        yield "live_rows", (), rows
+        yield "state_bytes", (), size
 
 
 class Metrics:
@@ -107,8 +125,9 @@ class Metrics:
         if hasattr(backend().MetricFamily, "HISTOGRAM"):  # Triton has had them since 24.08.
             stats = self._engine.stats
             self._observe("call_rows", (), stats.recent_call_rows)
-            for level, waits in stats.recent_waits.copy().items():
-                self._observe("request_wait_seconds", (("level", str(level)),), waits)
+            for name, attribute in _TIMES.items():
+                for level, times in getattr(stats, attribute).recent.copy().items():
+                    self._observe(name, (("level", str(level)),), times)
 
     def _observe(self, name: str, labels: _Labels, recent: deque[float]) -> None:
         values = [recent.popleft() for _ in range(len(recent))]

@@ -6,16 +6,16 @@ import importlib
 import json
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from ... import _kernel
-from ..._engine.records import Outcome, Request, Server
+from ..._engine.records import HostCapabilities, Reply, Request
 from ..._errors import ConfigError, Failure
-from ..._log import printable
+from ..._log import IS_INSIDE_TRITON, printable
 from ..._spec.config import ARRIVAL_PARAMETER, ModelConfig, SequencePlace
 from ..._spec.dtypes import BF16, BYTES
 from ..._tensors.arrays import torch_module
@@ -95,24 +95,31 @@ class Tensors:
 
 
 class Wire:
-    def __init__(self, config: ModelConfig, log: ServerLog, has_strategy: bool) -> None:
-        self.names_codes = False  # Whether errors start with their code, which a stream would drop.
+    def __init__(
+        self, config: ModelConfig, log: ServerLog, has_strategy: bool, has_steps: bool
+    ) -> None:
+        # A stream drops an error's code, so its text starts with that.
+        self._names_codes = config.decoupled and has_steps
         self._has_strategy = has_strategy
         self._backend = backend()
         self._config = config
         self._log = log
         self._tensors = Tensors()
+        self._write = self._tensors.write
         self._check_types()
         self._bf16 = {name for name, tensor in config.inputs.items() if tensor.dtype is BF16}
         on_host = config.parameters.get("FORCE_CPU_ONLY_INPUT_TENSORS", "yes") == "yes"
         self._simple = self._tensors.numpy_is_sound and on_host and not self._bf16
         self._has_read_from_gpu = False  # Since the last wait for it.
+        self._is_cut_off, self._unanswered = False, 0
         self._has_timeout = hasattr(self._backend.InferenceRequest, "timeout")
 
-    def server(self) -> Server:
+    def capabilities(self) -> HostCapabilities:
         can_send = self._config.decoupled or self._offers_senders()
         can_cancel = hasattr(self._backend.InferenceRequest, "is_cancelled")
-        return Server(self.send if can_send else None, _is_cancelled if can_cancel else None, True)
+        return HostCapabilities(
+            self.send if can_send else None, _is_cancelled if can_cancel else None, True
+        )
 
     def _check_types(self) -> None:
         for tensor in (*self._config.inputs.values(), *self._config.outputs.values()):
@@ -142,14 +149,16 @@ class Wire:
             return False
         return True
 
-    def read(
-        self, handles: list[Any], device: Device, with_parameters: bool, outlive_execute: bool
-    ) -> list[Request]:
+    def read(self, handles: list[Any], device: Device, outlive_execute: bool) -> list[Request]:
         """Each question to the stub costs time, so only what the model needs is read."""
         requests = []
         now, outputs = time.monotonic(), len(self._config.outputs)
         for handle in handles:
             place = _sequence_place(handle) if self._config.sequences else None
+            if place and not place.id:
+                # Under `direct`, Triton fills idle slots with requests of uninitialised memory.
+                requests.append(Request(handle, _NOTHING, now, _NOTHING, sequence=place))
+                continue
             try:
                 if self._simple:
                     inputs = {each.name(): each.as_numpy() for each in handle.inputs()}
@@ -158,16 +167,14 @@ class Wire:
                 parameters, wanted, arrived = _NOTHING, None, now
                 if outputs > 1 and 0 < len(names := handle.requested_output_names()) < outputs:
                     wanted = names
-                text = handle.parameters() if with_parameters or self._has_strategy else ""
-                if with_parameters and text not in ("{}", ""):
-                    parameters = read = json.loads(text)
-                    read.pop(ARRIVAL_PARAMETER, None)
-                # The strategy's own value is the last parameter. A client's would come before it.
-                if (
-                    self._has_strategy
-                    and (stamp := text.rpartition(_ARRIVAL_KEY)[2][:-1]).isdigit()
-                ):
-                    arrived = min(int(stamp) / 1e9, now)
+                if (text := handle.parameters()) not in ("{}", ""):
+                    # The strategy's own value is the last parameter. A client's would come before.
+                    start, _, stamp = text.rpartition(_ARRIVAL_KEY)
+                    if self._has_strategy and stamp[:-1].isdigit():
+                        arrived = min(int(stamp[:-1]) / 1e9, now)
+                    if start != "{" or "," in stamp:
+                        parameters = read = json.loads(text)
+                        read.pop(ARRIVAL_PARAMETER, None)
                 timeout = handle.timeout() / 1e6 if self._has_timeout else 0.0
                 if place:
                     inputs |= self._controls(place)
@@ -196,10 +203,6 @@ class Wire:
             for each in self._config.sequences.controls
         }
 
-    def is_placeholder(self, handle: Any) -> bool:
-        """Under `direct`, Triton fills idle slots with requests of uninitialised memory."""
-        return not handle.correlation_id()
-
     def _inputs(self, handle: Any, device: Device, copy: bool) -> dict[str, Any]:
         device.activate()
         tensors = handle.inputs()
@@ -221,27 +224,39 @@ class Wire:
             with contextlib.suppress(RuntimeError):  # The next call finds out about a dead context.
                 device.settle()
 
-    def response(self, outcome: Outcome) -> Any:
-        if outcome.outputs is not None:
-            try:
-                tensors = list(map(self._tensors.write, outcome.outputs, outcome.outputs.values()))
-                return self._backend.InferenceResponse(tensors)
-            except Exception:
-                self._log.error(f"a response could not be built\n{traceback.format_exc()}")
-        return self.error(outcome.error or Failure("INTERNAL", "no response; see the server's log"))
+    def response(self, reply: Reply) -> Any:
+        if isinstance(reply, Failure):
+            return self.error(reply)
+        try:
+            return self._backend.InferenceResponse(list(map(self._write, reply, reply.values())))
+        except Exception:
+            self._log.error(f"a response could not be built\n{traceback.format_exc()}")
+            return self.error(Failure("INTERNAL", "no response; see the server's log"))
 
     def error(self, failure: Failure) -> Any:
         """Always a new TritonError: one that is shared by two responses crashes the server."""
         kind = self._backend.TritonError
-        message = f"{failure.code}: " * self.names_codes + failure.message
+        message = f"{failure.code}: " * self._names_codes + failure.message
         error = kind(printable(message), getattr(kind, failure.code))
         return self._backend.InferenceResponse(output_tensors=[], error=error)
 
-    def send(self, outcome: Outcome) -> None:
+    @contextlib.contextmanager
+    def finalizing(self) -> Iterator[None]:
+        """Triton unloads a model only when every request has been answered. But it ends a surplus
+        instance at once, and a `send` from that would never return, nor would the reload."""
+        self._is_cut_off = IS_INSIDE_TRITON
+        yield
+        if self._unanswered:
+            self._log.error(f"Triton ended this instance while it held {self._unanswered} requests")
+
+    def send(self, request: Request, reply: Reply, is_final: bool) -> None:
         """Answers now. After a final response, even asking about cancellation would crash."""
+        if self._is_cut_off:
+            self._unanswered += is_final
+            return
         try:
-            flags = self._backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL if outcome.final else 0
-            outcome.request.handle.get_response_sender().send(self.response(outcome), flags)
+            flags = self._backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL if is_final else 0
+            request.handle.get_response_sender().send(self.response(reply), flags)
         except Exception:
             self._log.error(f"a response could not be sent\n{traceback.format_exc()}")
 

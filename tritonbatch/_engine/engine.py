@@ -1,0 +1,118 @@
+"""The parts of one model instance, and what happens to a list of requests and to a call."""
+
+import contextlib
+import math
+import time
+import traceback
+from collections.abc import Callable
+
+from .._current import current
+from .._log import log as library_log
+from .._plan.planner import Planner
+from .._tensors.placement import open_device
+from .admission import Admission
+from .assembler import Assembler
+from .cancellation import find_cancelled
+from .definition import Definition
+from .isolation import Isolator
+from .prediction import Predictor
+from .preparation import Preparation
+from .records import Call, HostCapabilities, Log, Request, Respond, Rows, StageCall, failures
+from .responses import ResponseBuilder
+from .stats import Stats
+from .stepping import Ordering, Stepping
+
+
+class Engine:
+    """`add_steps` is for a model with state. It makes the attributes `steps` and `sequences`."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        host: HostCapabilities,
+        log: Log | None = None,
+        add_steps: Callable[["Engine"], tuple[Stepping, Ordering | None]] | None = None,
+    ) -> None:
+        self.host = host
+        self.log: Log = log or library_log
+        self.signature = signature = definition.signature()
+        self.stats = stats = Stats()
+        options, hooks = signature.options, definition.hooks
+        self.planner = Planner(options, signature.config.max_batch_size)
+        self.device = device = open_device(
+            definition.device, self.log.warning, options.arrays, options.torch_threads
+        )
+        if signature.pads and not options.allowed_lengths:
+            device.expect_ragged_shapes()
+        self.isolator = isolator = Isolator(options, device, self.log, stats)
+        self.preparation = Preparation(signature, hooks, isolator, stats)
+        self.steps: Stepping | None = None
+        self.sequences: Ordering | None = None
+        if add_steps:
+            self.steps, self.sequences = add_steps(self)
+        builder = ResponseBuilder(signature, hooks, isolator)
+        self.assembler = Assembler(builder, host, options.max_fan_out, stats, self.sequences)
+        self._admission = Admission(signature, hooks, isolator, device, self.preparation.stages)
+        self._predictor = Predictor(signature, hooks, isolator, device, stats, self.log, self.steps)
+
+    def admit(self, requests: list[Request], respond: Respond) -> list[Rows]:
+        """Opens and checks requests. Returns the rows of the good ones, and answers the others."""
+        started = time.perf_counter()
+        self.assembler.open(requests)
+        self.device.activate()
+        if self.sequences:
+            requests, replies = self.sequences.take_turns(requests)
+            self.assembler.finish(replies, respond)
+        rows, refusals = self._admission.check(requests)
+        if refusals:
+            self.assembler.finish(refusals, respond)
+        rows = self.assembler.expect(rows)
+        if rows and not self.signature.prepared:
+            rows = self._make_ready(rows, respond)
+        self.stats.stage_seconds["check"] += time.perf_counter() - started
+        return rows
+
+    def perform(self, call: Call | StageCall, respond: Respond) -> list[Rows]:
+        """Runs the call, and answers what it finishes. Returns the rows that need another."""
+        assembler, rows = self.assembler, call.rows
+        self.device.activate()
+        if self.host.is_cancelled and (gone := find_cancelled(call, assembler.ask_if_cancelled)):
+            assembler.collect(failures(gone, "CANCELLED", "the request was cancelled"), respond)
+            if not (rows := assembler.still_open(rows)):
+                return []
+        if isinstance(call, StageCall):
+            with self.device.inference():
+                made = assembler.collect(self.preparation.run(rows), respond)
+            return made if rows[0].stages_left > 1 else self._make_ready(made, respond)
+        current.call = call
+        try:
+            return assembler.collect(self._predictor.run(call, rows), respond)
+        finally:
+            current.call = None
+
+    def log_bug(self) -> None:
+        with contextlib.suppress(Exception):
+            self.log.error(f"a bug in tritonbatch\n{traceback.format_exc()}")
+
+    def _make_ready(self, rows: list[Rows], respond: Respond) -> list[Rows]:
+        """For rows whose next call is `predict`."""
+        fit_together = (
+            not self.signature.prepared
+            and self.planner.size(rows, rows[0].group.layout.geometry).fits
+        )
+        if not fit_together:
+            rows = self._reject_oversized(rows, respond)
+        return self.steps.give_slots(rows) if self.steps else rows
+
+    def _reject_oversized(self, rows: list[Rows], respond: Respond) -> list[Rows]:
+        options = self.signature.options
+        limits = f"max_bytes={options.max_bytes}"
+        if options.max_elements:
+            limits = f"max_elements={options.max_elements} and {limits}"
+        for each in rows:
+            if not self.planner.fits(1, each.size, each.group.layout.geometry):
+                name = max(each.group.layout.index, key=lambda n: math.prod(each.inputs[n].shape))
+                found = f"input '{name}' has rows of shape {list(each.inputs[name].shape[1:])}"
+                problem = f"{found}, expected a row that fits {limits}"
+                self.assembler.collect(failures([each.request], "INVALID_ARG", problem), respond)
+        return self.assembler.still_open(rows)

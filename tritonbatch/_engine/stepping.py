@@ -1,0 +1,39 @@
+"""What the engine asks of the package `_stepping`, which a host adds for a model with state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from .._plan.planner import Planner
+from .._tensors.batch import Batch
+from .records import Outcome, Outputs, Reply, Request, Rows
+
+
+class Stepping(Protocol):
+    """`Steps` in _stepping/steps.py describes each method."""
+
+    def give_slots(self, ready: list[Rows]) -> list[Rows]: ...
+    def allow(self, waiting: list[Rows]) -> list[Rows]: ...
+    def candidates(
+        self, allowed: list[Rows], level: int
+    ) -> tuple[list[Rows], int, Planner] | None: ...
+    def run(self, rows: list[Rows], step: Callable[[], list[Outcome]]) -> list[Outcome]: ...
+    def gather(self, rows: list[Rows], filler: int) -> Batch: ...
+    def advance(
+        self,
+        rows: list[Rows],
+        results: Mapping[str, Any],
+        outputs: list[Outputs],
+        contexts: Sequence[Any],
+    ) -> list[Outcome]: ...
+    def free_all_but(self, still_open: Callable[[list[Rows]], list[Rows]]) -> None: ...
+    def held(self) -> tuple[int, int]: ...
+    def close(self) -> None: ...
+
+
+class Ordering(Protocol):
+    """`Sequences` in _stepping/sequences.py describes each member."""
+
+    due: list[Request]
+
+    def take_turns(self, arrivals: list[Request]) -> tuple[list[Request], dict[Request, Reply]]: ...
+    def settle(self, replies: Mapping[Request, Reply]) -> None: ...
