@@ -20,6 +20,7 @@ from .rounds import HEADING, Figure, progress, sized
 SECTIONS = (
     "kernel",
     "engine",
+    "heuristics",
     "decoding",
     "minilm",
     "overhead",

@@ -106,10 +106,33 @@ def urgent_wait(url: str, seed: int) -> list[float]:
     return waits
 
 
+def urgent_among_prompts(url: str, model: str, slice_seconds: float) -> Figure:
+    """The time slices that an urgent first token waits beside nine long prompts."""
+    stream, prompt, waits = Stream(url, model), sentence(5, 0), []
+
+    def first_token(number: int) -> float:
+        sent = time.perf_counter()
+        stream.send(number, prompt, 1, URGENT)
+        return next(t for t in iter(stream.receive, None) if t.request == number).arrived - sent
+
+    alone = statistics.median(first_token(100) for _ in range(5))
+    for trial in range(sized(6, 1)):
+        for number in range(9):
+            stream.send(number, sentence(500, 9 * trial + number), 1)
+        time.sleep(0.05 + 0.13 * trial)
+        waits.append((first_token(100) - alone) / slice_seconds)
+        stream.send(99, sentence(500, 99 + trial), 2)  # It ends after the other bulk requests.
+        next(t for t in iter(stream.receive, None) if t.request == 99 and t.is_last)
+    stream.client.stop_stream()
+    work = "time slices until an urgent first token beside nine prompts of 500, at the most"
+    return Figure(work, [max(waits)], 2, True, f"the median is {statistics.median(waits):.2f}", "")
+
+
 def run() -> Iterator[Figure]:
     names = ("ours", "loop", "fixed")
     with workspace() as home:
         add_model(home, "ours", "generate")
+        add_model(home, "sliced", "generate", time_slice_ms=200)
         for style in names[1:]:
             add_model(home, style, "generate", "generate.py", style=style)
         with serve(home, supply_strategy=True) as server:
@@ -124,6 +147,7 @@ def run() -> Iterator[Figure]:
             work = f"generate, {CALLERS} callers, against"
             yield ratio(f"{work} the loop", found["ours"], found["loop"], 2, "tokens/s")
             yield ratio(f"{work} fixed batches", found["ours"], found["fixed"], 1.4, "tokens/s")
+            yield urgent_among_prompts(url, "sliced", 0.2)
             waits = urgent_wait(url, 0)
     work = "steps until an urgent request's first token, beyond its prompt, at the most"
     yield Figure(work, [max(waits)], 3, True, f"the median is {statistics.median(waits):.2f}", "")

@@ -42,7 +42,7 @@ def run() -> Iterator[Figure]:
         equal = input_file(home, url, "stacked", token_rows([40] * 64))
         found = race({n: Load(url, n, equal, 128, headers=PYTRITON_HEADERS) for n in tiny}, 9, 1)
         work = "PyTriton: tiny model, equal lengths, against its @batch"
-        yield ratio(work, found["ours_tiny"], found["stacked"])
+        yield ratio(work, found["ours_tiny"], found["stacked"], 1.0)
 
     models = {name: [PEERS / f"torchserve_{name}.py", PEERS / "tokens.py"] for name in names}
     with workspace() as home, torchserve(home, models, "batchSize: 32\nmaxBatchDelay: 5") as url:

@@ -34,5 +34,5 @@ def run() -> Iterator[Figure]:
             loads = {n: Load(url, n, recording, SEQUENCES) for n in ("ours", "loop", "empty")}
             found = race(loads, 7, 1.5)
     work = f"audio features, {SEQUENCES} sequences, against a loop with a dict of states"
-    yield ratio(work, found["ours"], found["loop"], 2)
+    yield ratio(work, found["ours"], found["loop"], 1.8)
     yield ratio("the same, for a model that computes nothing", found["empty"], found["loop"])

@@ -1,4 +1,7 @@
-"""Streams and sequences with markers of their own. Some fail, are cancelled or are abandoned."""
+"""Streams, sequences and requests that fan out, all at once and each with a marker of its own.
+
+Some fail, are cancelled or are abandoned.
+"""
 
 import asyncio
 import contextlib
@@ -13,7 +16,7 @@ from tritonbatch.client import AsyncClient, InferenceError
 from .rounds import Figure, sized
 from .serving import add_files, memory, memory_figures, serve, workspace
 
-EACH, CALLERS = 50_000, 64
+EACH, CALLERS = 30_000, 64
 CONFIG = """
 backend: "python"
 max_batch_size: 64
@@ -42,6 +45,17 @@ class TritonPythonModel(tb.Model):
             raise tb.RequestError("as asked")
         return {"y": past.sum(1), "past": past, "n": n, "done": n == steps}
 """
+
+
+# Each row becomes two, of which the second has another marker, and both take steps.
+FANS_OUT = """
+    def fan_out(self, row):
+        return {"x": [row["x"], row["x"] + [10**6, 0, 0]]}
+
+    def fan_in(self, results):
+        return {"y": [results["y"][part].sum() for part in results.rows]}
+"""
+LEVELS = "dynamic_batching { priority_levels: 3 default_priority_level: 3 }"
 
 
 def story(number: int) -> tuple[int, int, bool]:
@@ -78,6 +92,17 @@ async def sequence(client: AsyncClient, number: int) -> list[int | str]:
     return found
 
 
+async def fanned(client: AsyncClient, number: int) -> list[int | str]:
+    """Gives what a stream would have, if the one reply is right."""
+    steps, failing, _ = story(number)
+    earlier: list[int | str] = [number * step for step in range(1, failing or steps)]
+    try:
+        reply = await client.infer({"x": [number, steps, failing]}, 1 + number % 3, timeout=60)
+        return [*earlier, (reply["y"].item() - 10**6 * steps) / 2]
+    except InferenceError as error:
+        return [*earlier, error.message]
+
+
 async def soak(server: Server, numbers: range, faults: Counter[str]) -> None:
     async def caller(converse: Callable, client: AsyncClient, waiting: Iterator[int]) -> None:
         for number in waiting:
@@ -87,10 +112,12 @@ async def soak(server: Server, numbers: range, faults: Counter[str]) -> None:
                 failing
             )
 
-    for converse in (stream, sequence):
+    async def callers(converse: Callable) -> None:
         async with AsyncClient(server.url("grpc"), converse.__name__) as client:
             waiting = iter(numbers)
             await asyncio.gather(*(caller(converse, client, waiting) for _ in range(CALLERS)))
+
+    await asyncio.gather(*map(callers, (stream, sequence, fanned)))
 
 
 def run() -> Iterator[Figure]:
@@ -98,14 +125,15 @@ def run() -> Iterator[Figure]:
     with workspace() as home:
         add_files(home, "stream", CONFIG + STREAMS, MODEL % "done")
         add_files(home, "sequence", CONFIG + SEQUENCES, MODEL % None)
+        add_files(home, "fanned", CONFIG + LEVELS, MODEL % "done" + FANS_OUT)
         with serve(home) as server:
             for numbers in (range(1, each // 5), range(each // 5, each + 1)):
                 asyncio.run(soak(server, numbers, faults))
                 time.sleep(6)  # The abandoned sequences are freed, and the gauges are sent.
                 sizes.append(memory(server))
-            for name in ("stream", "sequence"):
+            for name in ("stream", "sequence", "fanned"):
                 faults["unfinished"] += int(read_totals(server.url("metrics"), name)["live_rows"])
     detail = ", ".join(f"{count} {kind}" for kind, count in faults.items())
-    work = f"faults in {2 * each:,} streams and sequences"
+    work = f"faults in {3 * each:,} streams, sequences and fanned requests"
     yield Figure(work, [sum(faults.values())], 0, True, detail, "")
-    yield from memory_figures("streams and sequences", *sizes)
+    yield from memory_figures("streams, sequences and fan-out", *sizes)

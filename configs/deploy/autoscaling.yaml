@@ -1,16 +1,15 @@
 # Adds replicas to kserve.yaml's service while requests wait. Processor use is a poor guide, since
 # a model that batches is busy at any load.
 #
-# It needs Prometheus, and this rule in prometheus-adapter. Seconds waited per second are the mean
-# number of waiting requests.
+# It needs Prometheus, and this rule in prometheus-adapter. A request waits in Triton's queue, or
+# under the preemptive scheduler in the model's own, so the rule adds up both.
 #
-#   - seriesQuery: 'nv_inference_queue_duration_us{namespace!="",pod!=""}'
+#   - seriesQuery: 'nv_inference_pending_request_count{namespace!="",pod!=""}'
 #     resources: {template: <<.Resource>>}
 #     name: {as: tritonbatch_waiting_requests}
-#     metricsQuery: sum by (<<.GroupBy>>) (rate(<<.Series>>{<<.LabelMatchers>>}[1m])) / 1e6
-#
-# Under the preemptive scheduler, requests wait in the model and not in Triton's queue. Then use the
-# series tritonbatch_wait_seconds_total, and do not divide it.
+#     metricsQuery: |
+#       sum by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m])
+#         or avg_over_time(tritonbatch_waiting_rows{<<.LabelMatchers>>}[1m]))
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import SERVER_FLAGS, Served, Triton, model_files, until
+from harness import SERVER_FLAGS, Served, Triton, calls_in, model_files, until
 
 from tritonbatch._cli.tools.server import Server
 
@@ -13,6 +13,13 @@ options = tb.Options(scheduler=%r, arrays=%r)
 def predict(self, batch):
     return {"y": batch["x"] + 0.25}
 """
+
+
+@pytest.fixture
+def own_triton(tmp_path):
+    (tmp_path / "models").mkdir()
+    with Server(tmp_path / "models", flags=SERVER_FLAGS) as server:
+        yield Triton(server)
 
 
 def total(model, name):
@@ -62,3 +69,34 @@ def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, options):
         model.execute([{"x": [1]}] * 20)
         until(lambda: len(workers(model)) == 2 and total(model, "rows") >= before + 20)
     assert server.process.returncode == 0, server.log[-3000:]
+
+
+def test_an_instance_that_is_ended_while_it_holds_requests_hangs_no_reload(own_triton):
+    triton = own_triton
+    body = """
+    options = tb.Options(scheduler="preemptive", arrays="numpy")
+    def predict(self, batch): return wait_for("go") or {"y": batch["x"]}
+    def execute(self, requests): return super().execute(requests) or note({}, pid=os.getpid())
+    def finalize(self):
+        import threading
+        threading.Timer(0.2, (HERE / "go").touch).start()
+        super().finalize()
+    """
+    group = "instance_group { kind: KIND_CPU count: 2 }"
+    config, source = model_files("x FP32 [1]", "y FP32 [1]", body, max_batch_size=1, extra=group)
+    # A change to a file of the model's folder would make Triton reload all of it.
+    notes = triton.server.repository.parent / "resized"
+    notes.mkdir()
+    source = source.replace("Path(__file__).parents[1]", f"Path({str(notes)!r})")
+    model = Served(triton, triton.load(config, source))
+    triton.control.load_model(model.name)
+    assert "also touch model.py" in model.log()
+    with ThreadPoolExecutor(8) as pool:
+        holders = set()
+        while len(holders) < 2:
+            pool.submit(model.client.infer, {"x": [1]}, timeout=4)
+            holders |= {each["pid"] for each in until(lambda: calls_in(notes))}
+        (model.directory / "config.pbtxt").write_text(config.replace("count: 2", "count: 1"))
+        triton.control.load_model(model.name, client_timeout=30)
+    assert model.infer({"x": [2]})["y"].item() == 2
+    assert "ended this instance while it held" in model.log()

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from harness import ROOT, Served, failed, model_files, same, until
-from pages import run_examples, runnable
+from pages import code_blocks, run_examples, runnable
 
 from tritonbatch._spec.options import Options, with_parameters
 from tritonbatch.testing import Request, assert_batched_equals_alone
@@ -17,20 +17,34 @@ DATA = RELEASE / "data"
 
 
 def names(path):
-    return path.name
+    return f"{path.parents[1].name}-{path.name}"
 
 
-@pytest.mark.parametrize("page", runnable(sorted(RELEASE.glob("snippets/*.md"))), ids=names)
+def contents(path):
+    if path.suffix == ".md":
+        return list(code_blocks(path)) if path.exists() else None
+    return [each.read_text() for each in sorted([*path.rglob("*.py"), *path.rglob("*.pbtxt")])]
+
+
+def released(pattern):
+    """The programs of every release, but for those that today's tests run under the same name."""
+    found = sorted(RELEASE.parent.glob(f"*/{pattern}"))
+    folders = {"snippets": ROOT / "docs"}
+    today = (folders.get(each.parent.name, ROOT / each.parent.name) / each.name for each in found)
+    return [a for a, b in zip(found, today, strict=True) if contents(a) != contents(b)]
+
+
+@pytest.mark.parametrize("page", runnable(released("snippets/*.md")), ids=names)
 def test_the_snippets(page, command, tmp_path, triton):
     run_examples(page, tmp_path, command, triton)
 
 
-@pytest.mark.parametrize("example", sorted(RELEASE.glob("model_repository/*")), ids=names)
+@pytest.mark.parametrize("example", released("model_repository/*"), ids=names)
 def test_the_example_models(example):
     assert_batched_equals_alone(example)
 
 
-@pytest.mark.parametrize("template", sorted(RELEASE.glob("configs/*")), ids=names)
+@pytest.mark.parametrize("template", released("configs/*"), ids=names)
 def test_the_templates(template, command, tmp_path):
     for folder in (template, *template.glob("steps/*")):
         shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("steps"))

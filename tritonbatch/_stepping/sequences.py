@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,7 +38,7 @@ class Sequences:
         self.state_bytes = 0
         self._options = signature.options
         self._idle_seconds = signature.config.sequences.idle_seconds + _GRACE_SECONDS
-        self._open: dict[int | str, deque[Request]] = {}  # The first of each has its turn.
+        self._open: dict[int | str, list[Request]] = {}  # The first of each has its turn.
         self._followers = 0
         self._proposed: dict[Request, _Kept] = {}
         self._busy_since = self._discounted_seconds = 0.0
@@ -58,7 +57,7 @@ class Sequences:
                 if not request.sequence.id:  # Under `direct`, Triton fills idle slots with these.
                     replies[request] = {}
                 elif request.sequence.id not in self._open:
-                    self._open[request.sequence.id] = deque([request])
+                    self._open[request.sequence.id] = [request]
                     self.due.append(request)
                 elif self._followers < self._options.max_queue_rows:
                     self._open[request.sequence.id].append(request)
@@ -90,19 +89,18 @@ class Sequences:
             for request, reply in replies.items():
                 assert request.sequence
                 name, proposed = request.sequence.id, self._proposed.pop(request, None)
-                waiting = self._open.get(name, deque())
-                if request not in waiting:
-                    continue
-                if request is not waiting[0]:
-                    waiting.remove(request)
-                    self._followers -= 1
+                waiting = self._open.get(name)
+                if not waiting or request is not waiting[0]:
+                    if waiting and request in waiting:
+                        waiting.remove(request)
+                        self._followers -= 1
                     continue
                 if request.sequence.ends:
                     self._forget(name)
                 elif proposed and name in self.kept and not isinstance(reply, Failure):
                     self.state_bytes += proposed.bytes - self.kept[name].bytes
                     self.kept[name], proposed.last_seen = proposed, now
-                waiting.popleft()
+                del waiting[0]
                 if request in self.due:
                     self.due.remove(request)
                 if waiting:

@@ -111,7 +111,9 @@ class Steps:
         own = [rows for rows in allowed if rows.level == level]
         if not own:
             return None
-        turns = {rows.group: self._group_turns.get(rows.group, 0) for rows in own}
+        turns = {
+            group: self._group_turns.get(group, 0) for group in dict.fromkeys(r.group for r in own)
+        }
         group = min(turns, key=turns.__getitem__)
         self._group_turns = turns | {group: next(self._turns)}
         own = [rows for rows in own if rows.group == group]

@@ -33,7 +33,9 @@ class _Column:
         except (TypeError, ValueError) as error:
             raise RowError(f"state '{field.name}': {error}") from None
         self.lengths = self.mask.sum(axis=1)
-        self._has_holes = (self.mask != self._places(self.lengths, self.mask.shape[1])).any(axis=1)
+        self._has_holes = np.zeros(rows, bool)
+        if self.axis and field.declared.mask:
+            self._has_holes = (self.mask != self._places(self.lengths, self.mask.shape[1])).any(1)
 
     def _places(self, lengths: Any, width: int) -> Any:
         places = np.arange(width)

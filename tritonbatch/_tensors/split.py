@@ -264,7 +264,7 @@ def _divide(
             f"output '{field.name}' is cut by '{field.declared.lengths}', which holds a length "
             "that is negative or beyond the end of the output"
         )
-    if not cut.by_row:
+    if not cut.by_row or (rows == 1).all():
         flat = field.declared.flat
         return (
             [join(field, [p], False) if flat and is_array(p) else p for p in parts]

@@ -8,6 +8,7 @@ NAME = "microsoft/resnet-50"
 
 class TritonPythonModel(tb.Model):
     inputs = {"image": tb.Input(decode=tb.decode.image(size=(224, 224)))}
+    options = tb.Options(scheduler="preemptive")  # Files are then decoded while the network works.
 
     def load(self):
         net = AutoModelForImageClassification.from_pretrained(NAME)

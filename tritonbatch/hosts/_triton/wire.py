@@ -112,6 +112,7 @@ class Wire:
         self._simple = self._tensors.numpy_is_sound and on_host and not self._bf16
         self._has_read_from_gpu = False  # Since the last wait for it.
         self._is_cut_off, self._unanswered = False, 0
+        self._has_controls = bool(config.sequences and config.sequences.controls)
         self._has_timeout = hasattr(self._backend.InferenceRequest, "timeout")
 
     def capabilities(self) -> HostCapabilities:
@@ -176,7 +177,7 @@ class Wire:
                         parameters = read = json.loads(text)
                         read.pop(ARRIVAL_PARAMETER, None)
                 timeout = handle.timeout() / 1e6 if self._has_timeout else 0.0
-                if place:
+                if place and self._has_controls:
                     inputs |= self._controls(place)
                 requests.append(
                     Request(handle, inputs, arrived, parameters, wanted, timeout, None, place)
