@@ -115,7 +115,7 @@ class Options:
         max_fan_out: The most rows that `fan_out` and decoders may make of one request.
         until: A row takes further steps until `predict` returns true for it under this key.
         max_steps: The most steps that a row takes.
-        max_state_bytes: While state takes this much memory, no new row or sequence starts.
+        max_state_bytes: The memory for state. Beyond it, rows wait and new sequences are refused.
         torch_threads: The threads that torch uses in each instance. The default is torch's own.
     """
 
