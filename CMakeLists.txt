@@ -19,7 +19,7 @@ pybind11_add_module(_kernel NO_EXTRAS csrc/module.cpp)
 # The device kernel reads bytes as wider words, on the host too when it is simulated.
 target_compile_options(_kernel PRIVATE -Wall -Wextra -fno-strict-aliasing)
 pybind11_add_module(_layers NO_EXTRAS csrc/layers_module.cpp)
-target_compile_options(_layers PRIVATE -Wall -Wextra -ffp-contract=fast)
+target_compile_options(_layers PRIVATE -Wall -Wextra -ffp-contract=fast -fopenmp-simd)
 if(TRITONBATCH_SANITIZE)
   enable_testing()
   enable_sanitizers(_kernel)

@@ -176,6 +176,10 @@ struct Lanes {
 using AttendHead = void (*)(const Attention&, int64_t, int64_t, float*);
 constexpr int64_t kMostLanes = 16;
 
+struct alignas(64) Line {
+  float values[kMostLanes];
+};
+
 inline void attend_by_4(const Attention& job, int64_t row, int64_t head, float* scratch) {
   Lanes<4>::attend(job, row, head, scratch);
 }
@@ -216,9 +220,6 @@ inline void attend(const Attention& job, int64_t threads, int64_t lanes) {
   threads = std::max<int64_t>(std::min({threads, tasks, products / kProductsPerThread}), 1);
 
   // The scratch memory is taken here, where a failure can be reported. Each share is aligned.
-  struct alignas(64) Line {
-    float values[kMostLanes];
-  };
   const int64_t lines = 2 * (job.size + longest) + 2 * longest * job.size / kMostLanes + 1;
   std::vector<Line> scratch(threads * lines);
   const AttendHead attend_head = widest_attention(lanes);

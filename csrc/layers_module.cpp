@@ -2,7 +2,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
-#include "attention.hpp"
+#include "cached_attention.hpp"
 #include "winograd.hpp"
 
 namespace py = pybind11;
@@ -55,6 +55,42 @@ void attend(const Floats& query, const Floats& key, const Floats& value, const F
 
 using Dense = py::array_t<float, py::array::c_style>;
 
+using Indexes = py::array_t<int64_t, py::array::c_style>;
+
+void attend_cached(const Floats& query, const Floats& keys, const Floats& values,
+                   const Floats& output, const Indexes& places, const Indexes& spans,
+                   const std::optional<Dense>& bias, float scale, int64_t threads) {
+  const tb::Heads asking = heads_of(query, query), answers = heads_of(output, query);
+  const tb::Heads cached_keys = heads_of(keys, keys), cached_values = heads_of(values, keys);
+  const bool agree = asking.heads % cached_keys.heads == 0 && answers.heads == asking.heads &&
+                     cached_values.heads == cached_keys.heads && keys.shape(2) == query.shape(2);
+  if (!agree || !output.writeable() || places.ndim() != 2 || spans.size() != 3 * query.shape(0) ||
+      (bias && (bias->ndim() != 2 || bias->shape(0) != asking.heads))) {
+    throw py::value_error("expected queries, a cache, places, spans and a bias that agree");
+  }
+  const tb::CachedAttention job{asking,
+                                cached_keys,
+                                cached_values,
+                                answers,
+                                query.shape(2),
+                                query.shape(0),
+                                places.data(),
+                                places.shape(1),
+                                spans.data(),
+                                bias ? bias->data() : nullptr,
+                                bias ? bias->shape(1) : 0,
+                                scale};
+  const auto is_outside = [&](int64_t place) { return place < 0 || place >= keys.shape(0); };
+  bool is_wrong = std::any_of(job.places, job.places + places.size(), is_outside);
+  for (const int64_t* span = job.spans; span < job.spans + spans.size(); span += 3) {
+    is_wrong |= span[0] < 0 || span[0] >= places.shape(0) || span[1] < 0 || span[1] >= span[2] ||
+                span[2] > job.width || (bias && span[2] - span[1] > job.distances);
+  }
+  if (is_wrong) throw py::value_error("expected places and spans within the cache");
+  const py::gil_scoped_release unlocked;
+  tb::attend_cached(job, threads);
+}
+
 tb::Tiling tiling_of(Dense& images, Dense& tiles) {
   if (images.ndim() != 4 || images.shape(3) % tb::kChannelsAtOnce) {
     throw py::value_error("expected images of [count, height, width, a multiple of 16 channels]");
@@ -87,6 +123,9 @@ PYBIND11_MODULE(_layers, module) {
   module.def("attend", attend, "query"_a.noconvert(), "key"_a.noconvert(), "value"_a.noconvert(),
              "output"_a.noconvert(), "offsets"_a, "window"_a, "scale"_a, "threads"_a,
              "lanes"_a = tb::kMostLanes);
+  module.def("attend_cached", attend_cached, "query"_a.noconvert(), "keys"_a.noconvert(),
+             "values"_a.noconvert(), "output"_a.noconvert(), "places"_a, "spans"_a, "bias"_a,
+             "scale"_a, "threads"_a);
   module.def("to_tiles", to_tiles, "images"_a.noconvert(), "tiles"_a.noconvert(), "threads"_a);
   module.def("from_tiles", from_tiles, "tiles"_a.noconvert(), "images"_a.noconvert(),
              "bias"_a.noconvert(), "floor"_a, "threads"_a);

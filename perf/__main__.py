@@ -33,6 +33,7 @@ SECTIONS = (
     "fan_out",
     "without_torch",
     "generation",
+    "generator",
     "sequences",
     "strategy",
     "priority",

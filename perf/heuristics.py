@@ -114,7 +114,7 @@ def run() -> Iterator[Figure]:
     yield gain(
         "time slices of several fixed costs",
         lambda: throughput((0.012, 1e-5), preemptive=True),
-        "_plan.planner._SLICE_FIXED_COSTS",
+        "_plan.planner.SLICE_FIXED_COSTS",
         1,
     )
     yield gain(

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._tensors.standalone import collate, split
     from .hosts._triton.batcher import Batcher
     from .hosts._triton.forward import forward
+    from .hosts._triton.generator import Generator
     from .hosts._triton.model import Model, script
 
 # In a clone, this folder shadows the installed copy, which alone has the compiled kernel. Triton's
@@ -26,6 +27,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __all__ = [
     "Batch",
     "Batcher",
+    "Generator",
     "Input",
     "Model",
     "Options",
@@ -46,6 +48,7 @@ __all__ = [
 _LAZY = {
     "Batch": "._tensors.batch",
     "Batcher": ".hosts._triton.batcher",
+    "Generator": ".hosts._triton.generator",
     "Model": ".hosts._triton.model",
     "collate": "._tensors.standalone",
     "decode": ".decode",

@@ -18,3 +18,14 @@ def to_tiles(images: NDArray[Any], tiles: NDArray[Any], threads: int) -> None: .
 def from_tiles(
     tiles: NDArray[Any], images: NDArray[Any], bias: NDArray[Any], floor: float, threads: int
 ) -> None: ...
+def attend_cached(
+    query: NDArray[Any],
+    keys: NDArray[Any],
+    values: NDArray[Any],
+    output: NDArray[Any],
+    places: NDArray[Any],
+    spans: NDArray[Any],
+    bias: NDArray[Any] | None,
+    scale: float,
+    threads: int,
+) -> None: ...

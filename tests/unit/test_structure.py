@@ -23,8 +23,29 @@ MAY_IMPORT = {
     "_tensors": {*CORE, "_device_kernel"},
     "_engine": {*CORE, "_current", "_log", "_plan", "_tensors"},
     "_stepping": {*CORE, "_plan", "_tensors", "_engine"},
+    "_generation": {
+        *CORE,
+        "_current",
+        "_layers",
+        "_log",
+        "_plan",
+        "_tensors",
+        "_engine",
+        "_networks",
+    },
     "decode": {*CORE, "_tensors"},
-    "hosts": {*CORE, "_current", "_log", "_strategy", "_tensors", "_engine", "_stepping"},
+    "hosts": {
+        *CORE,
+        "_current",
+        "_log",
+        "_strategy",
+        "_tensors",
+        "_engine",
+        "_stepping",
+        "_generation",
+        "_networks",
+        "decode",
+    },
     "client": CORE,
     "testing": {
         *CORE,
@@ -78,7 +99,9 @@ def test_no_import_leads_in_a_circle():
 
 def test_torch_is_imported_in_its_own_modules_and_only_on_need():
     users = {m for m in MODULES if any(each.partition(".")[0] == "@torch" for each in imports(m))}
-    assert {each for each in users if not each.startswith("_networks.")} == MAY_IMPORT_TORCH
+    assert {
+        each for each in users if not each.startswith(("_networks.", "_generation."))
+    } == MAY_IMPORT_TORCH
     code = "import sys, tritonbatch as tb, tritonbatch.testing; tb.Model, tb.Batcher, tb.decode\n"
     subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], check=True)
 

@@ -24,7 +24,7 @@ _LEAST_SAVED_SHARE, _LEAST_SAVED_SECONDS = 0.1, 200e-6
 _LEAST_FIXED = 20e-6  # The library's own work for each call takes this long, whatever a fit says.
 _TRIAL_SECONDS = 2e-3  # Faster calls have too little to gain from a trial cut.
 SLICE_SECONDS = 0.010
-_SLICE_FIXED_COSTS = 7  # The default slice spends at most a seventh of its time on the fixed cost.
+SLICE_FIXED_COSTS = 7  # The default slice spends at most a seventh of its time on the fixed cost.
 _PAUSING_FIXED_COSTS = 70  # A call that can be paused may be this many fixed costs long.
 _PAUSING_MEMORY_SHARE = 0.75  # It leaves the rest of each budget to the calls that interrupt it.
 
@@ -156,7 +156,7 @@ class Planner:
         gap = statistics.median(self._gap_shares) if pauses else 1.0
         if self.options.time_slice_ms is not None:
             return max(self.options.time_slice_ms / 1000, 1.25 * cost.fixed) / gap
-        efficient = min(_SLICE_FIXED_COSTS / gap, _PAUSING_FIXED_COSTS) * cost.fixed
+        efficient = min(SLICE_FIXED_COSTS / gap, _PAUSING_FIXED_COSTS) * cost.fixed
         return max(SLICE_SECONDS / gap, efficient)
 
     def slices(

@@ -77,13 +77,14 @@ _RULES = {
     ),
     "max_steps": _COUNT,
     "max_state_bytes": _COUNT,
+    "prefix_cache": _SWITCH,
     "torch_threads": _or_none(
         _Rule("a whole number from 1 to 1024", lambda v: is_count(v) and v <= 1024, int)
     ),
 }
 OPTION_NAMES = tuple(name for name in _RULES if name != "until")  # That one belongs to the code.
 # A config may use these keys for settings of the model's own, so only a valid value is an option.
-_COMMON_WORDS = ("arrays", "join", "max_steps")
+_COMMON_WORDS = ("arrays", "join", "max_steps", "prefix_cache")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,7 @@ class Options:
         until: A row takes further steps until `predict` returns true for it under this key.
         max_steps: The most steps that a row takes.
         max_state_bytes: The memory for state. Beyond it, rows wait and new sequences are refused.
+        prefix_cache: Whether a `tb.Generator` computes a prefix that prompts share only once.
         torch_threads: The threads that torch uses in each instance. The default is torch's own.
     """
 
@@ -141,6 +143,7 @@ class Options:
     max_steps: int = 1024
     max_state_bytes: int = 1 << 30
     torch_threads: int | None = None
+    prefix_cache: bool = True
 
     def __post_init__(self) -> None:
         for name in ("group_by", "allowed_rows", "allowed_lengths"):
@@ -160,7 +163,7 @@ def round_up(size: int, allowed: Sequence[int]) -> int:
 
 
 def _is_valid(name: str, text: str) -> bool:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, KeyError):
         return _RULES[name].accepts(_RULES[name].parse(text))
     return False
 

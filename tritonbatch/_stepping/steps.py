@@ -130,6 +130,9 @@ class Steps:
             return step()
         finally:
             self._promised_bytes = before
+            for each in rows:
+                if not (each.slot.is_running or self._sequences):
+                    self._store.free(each)  # A first step that has failed may have taken memory.
 
     def gather(self, rows: list[Rows], filler: int) -> Batch:
         return self._store.gather(rows, filler)

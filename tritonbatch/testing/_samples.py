@@ -19,6 +19,9 @@ from ..client._arrays import Arrays, to_requests, wire_dtype
 from ._pbtxt import decode_text
 
 _WORDS = ["the", "river", "city", "opens", "old", "market", "near", "every", "winter", "train"]
+_GENERATOR_INPUTS = {"text_input", "sampling_parameters"}
+_GENERATOR_SWITCHES = ("stream", "return_finish_reason", "return_num_output_tokens")
+_MOST_NEW_TOKENS = 16
 _FOLLOWER = re.compile("mask|type|segment|position", re.IGNORECASE)
 
 
@@ -68,7 +71,12 @@ def generate(
         rotated = [*lengths[index:], *lengths[:index]]
         turns = itertools.cycle(rotated)
         request = {}
+        if config.inputs.keys() >= _GENERATOR_INPUTS:
+            requests.append(_prompt(config, length, optional, random))
+            continue
         for tensor in sent or config.inputs.values():
+            if tensor.optional and tensor.name in ("language", "task"):
+                continue  # Only certain words are valid.
             sizes = itertools.cycle([length])
             if uneven == "axes":
                 sizes = itertools.cycle(rotated)
@@ -84,6 +92,14 @@ def generate(
                 _pad_as_a_client(request, name, declared, config, random)
         requests.append(request)
     return requests
+
+
+def _prompt(config: ModelConfig, length: int, optional: bool, random: Any) -> Arrays:
+    """A request for a text generator. Its seed makes a sampled answer repeatable."""
+    settings = json.dumps({"max_tokens": min(length, _MOST_NEW_TOKENS), "seed": length})
+    sent = {"text_input": " ".join(random.choice(_WORDS, length)), "sampling_parameters": settings}
+    switches = {name: True for name in _GENERATOR_SWITCHES if optional and name in config.inputs}
+    return to_requests({**sent, **switches}, config)[0][0]
 
 
 def _pad_as_a_client(
@@ -138,6 +154,7 @@ def read_samples(path: Path, config: ModelConfig) -> list[Arrays]:
     """Requests from a JSON or JSON Lines file. For a model with one BYTES input, also from a text
     file with a sample on each line, or from a folder with a sample in each file."""
     required = [name for name, each in config.inputs.items() if not each.optional]
+    required = required or [name for name in ("text_input",) if name in config.inputs]
     sole = required[0] if len(required) == 1 else None
     if path.is_dir() or path.suffix.lower() == ".txt":
         if sole is None or config.inputs[sole].dtype.name not in ("BYTES", "UINT8"):

@@ -1,31 +1,34 @@
+import numpy as np
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import tritonbatch as tb
 
 NAME = "openai/whisper-tiny"
 RATE = 16000
-WINDOW = 30 * RATE  # Whisper hears 30 seconds at a time.
+WINDOW, FRAME = 30 * RATE, RATE // 5  # Whisper hears 30 seconds at a time.
+SILENCE = 3e-4  # No sample of a window that is left out is louder than this, which is -70 dB.
 
 
-class TritonPythonModel(tb.Model):
-    inputs = {"audio": tb.Input(decode=tb.decode.audio(rate=RATE))}
-
+class TritonPythonModel(tb.Generator):
     def load(self):
-        net = WhisperForConditionalGeneration.from_pretrained(NAME)
-        self.net = tb.optimized(net.to(self.device).eval())
-        self.processor = WhisperProcessor.from_pretrained(NAME)
+        self.net = WhisperForConditionalGeneration.from_pretrained(NAME).to(self.device)
+        self.tokenizer = WhisperProcessor.from_pretrained(NAME)
 
     def fan_out(self, row):
-        return {
-            "audio": [row["audio"][at : at + WINDOW] for at in range(0, len(row["audio"]), WINDOW)]
-        }
-
-    def preprocess(self, rows):
-        return {"features": self.processor(rows["audio"], sampling_rate=RATE).input_features}
-
-    def predict(self, batch):
-        tokens = self.net.generate(batch["features"], language="en", task="transcribe")
-        return {"text": self.processor.batch_decode(tokens, skip_special_tokens=True)}
+        heard = [each for each in windows(row["audio"]) if np.abs(each).max(initial=0) > SILENCE]
+        settings = {"language": row["language"], "task": row["task"], "no_speech_threshold": 0.6}
+        return {"audio": heard, **{name: [value] * len(heard) for name, value in settings.items()}}
 
     def fan_in(self, results):
-        return {"text": ["".join(results["text"][part]).strip() for part in results.rows]}
+        texts = results["text_output"].ravel()
+        return {"text": ["".join(texts[part]).strip() for part in results.rows]}
+
+
+def windows(sound):
+    """Ends each window in the quietest moment of its last ten seconds, and so between words."""
+    while len(sound) > WINDOW:
+        frames = sound[WINDOW - 10 * RATE : WINDOW].reshape(-1, FRAME)
+        end = WINDOW - FRAME * int(np.square(frames).sum(1)[::-1].argmin()) - FRAME // 2
+        yield sound[:end]
+        sound = sound[end:]
+    yield sound

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..._engine.awaiting import blocking
 from ..._engine.definition import Definition, Hooks
 from ..._errors import ConfigError
+from ..._spec.config import ModelConfig
 from ..._spec.declarations import Input, Output, State
 from ..._spec.options import Options
 from ..._tensors.batch import Batch, Results
@@ -94,6 +95,10 @@ class Model:
         values = state.values() if isinstance(state, Mapping) else ()
         return state if any(isinstance(each, State) or each is State for each in values) else None
 
+    def _definition(self, config: ModelConfig) -> Definition:
+        declared = (self.inputs, self.outputs, self.options, self.device, self._declared_state())
+        return Definition(config, self._hooks(), *declared)
+
     # Triton calls the methods below.
 
     def initialize(self, args: Mapping[str, str]) -> None:
@@ -103,9 +108,7 @@ class Model:
             self.device = instance_device(args, self.options)
         self.directory = Path(args.get("model_repository", ""), args.get("model_version", ""))
         blocking(self.load)()
-        declared = (self.inputs, self.outputs, self.options, self.device, self._declared_state())
-        definition = Definition(instance_config(args), self._hooks(), *declared)
-        self._tritonbatch = Instance(definition, args)
+        self._tritonbatch = Instance(self._definition(instance_config(args)), args)
         self._tritonbatch.finish_loading()
 
     def execute(self, requests: list[Any]) -> list[Any] | None:

@@ -1,0 +1,337 @@
+"""`tb.Generator` against `generate()` on each prompt alone, with no server."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from generators import (
+    DECODERS,
+    TOKENIZER,
+    TRANSLATORS,
+    TWO_PARTS,
+    ask,
+    generated,
+    network,
+    new_tokens,
+    text_of,
+    write_generator,
+)
+from harness import model_files
+from networks import build
+
+from tritonbatch._errors import ConfigError
+from tritonbatch._generation import attention
+from tritonbatch._generation.network import SteppedNetwork
+from tritonbatch._generation.settings import Settings
+from tritonbatch._generation.text import TextStream
+from tritonbatch.client import InferenceError
+from tritonbatch.testing import LocalModel, Request
+
+SHARED = "A long opening that several of the prompts have in common. "
+PROMPTS = ["a", "Hello there", SHARED + "One", "Grüße, 世界", SHARED + "And another", "x" * 16]
+BLOCK_BYTES = 16 * 2 * 2 * 2 * 8 * 4  # For the small Llama.
+
+
+@pytest.fixture
+def load(tmp_path):
+    models = []
+
+    def load(net, *arguments, **more):
+        folder = write_generator(tmp_path / f"m{len(models)}", net, *arguments, **more)
+        models.append(LocalModel(folder))
+        return models[-1]
+
+    yield load
+    for each in models:
+        each.close()
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    net = network("llama")
+    with LocalModel(write_generator(tmp_path_factory.mktemp("llama") / "m", net)) as model:
+        yield net, model
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step, the number of tokens that each of its rows adds."""
+    seen, step = [], SteppedNetwork.step
+
+    def watched(self, pool, runs, wanted):
+        seen.append([len(run.tokens) for run in runs])
+        return step(self, pool, runs, wanted)
+
+    monkeypatch.setattr(SteppedNetwork, "step", watched)
+    return seen
+
+
+@pytest.mark.parametrize("path", ["host", "device"])
+@pytest.mark.parametrize("kind", [*DECODERS, *TRANSLATORS])
+def test_rows_that_share_steps_get_the_tokens_of_generate(load, steps, monkeypatch, kind, path):
+    if path == "device":
+        monkeypatch.setattr(attention, "uses_host_kernel", lambda pool: False)
+    net = network(kind)
+    model, counts = load(net), [30, 3, 17, 1, 25, 9]
+    steps.clear()
+    answers = model.execute([ask(p, max_tokens=n) for p, n in zip(PROMPTS, counts, strict=True)])
+    expected = [generated(net, p, n) for p, n in zip(PROMPTS, counts, strict=True)]
+    assert list(map(text_of, answers)) == expected
+    assert max(map(len, steps)) > 1
+
+
+def test_a_device_makes_one_attention_call_for_each_layer(llama, steps, monkeypatch):
+    calls, attend = [], attention.scaled_dot_product_attention
+    monkeypatch.setattr(attention, "uses_host_kernel", lambda pool: False)
+    monkeypatch.setattr(
+        attention,
+        "scaled_dot_product_attention",
+        lambda *a, **k: calls.append(1) or attend(*a, **k),
+    )
+    llama[1].execute([ask(each) for each in PROMPTS])
+    assert len(calls) == 2 * len(steps) < 2 * sum(map(len, steps))
+
+
+def whisper():
+    sizes = {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 40}
+    silent = {"begin_suppress_tokens": None, "vocab_size": 260}
+    return build("whisper", "ForSpeechSeq2Seq", **TWO_PARTS | sizes | silent), (8, 40)
+
+
+def trocr():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
+    encoder = transformers.ViTConfig(**sizes, num_hidden_layers=1, image_size=32, patch_size=8)
+    decoder = transformers.TrOCRConfig(vocab_size=260, d_model=32, **TWO_PARTS)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    return transformers.VisionEncoderDecoderModel(config).eval(), (3, 32, 32)
+
+
+@pytest.mark.parametrize("make", [whisper, trocr])
+def test_sound_and_images_are_encoded_once_and_then_stepped(load, steps, monkeypatch, make):
+    net, shape = make()
+    inputs = f"{net.main_input_name} FP32 {list(shape)}; max_tokens INT32 [1]"
+    model = load(net, config=model_files(inputs, "text_output BYTES [1]", "")[0])
+    encoded, encode = [], SteppedNetwork._encode
+    monkeypatch.setattr(SteppedNetwork, "_encode", lambda *a: encoded.append(1) or encode(*a))
+    steps.clear()
+    sources, counts = 3 * torch.randn(3, 1, *shape), [9, 2, 20]
+    answers = model.execute(
+        [
+            {net.main_input_name: source.numpy(), "max_tokens": [[count]]}
+            for source, count in zip(sources, counts, strict=True)
+        ]
+    )
+    for answer, source, count in zip(answers, sources, counts, strict=True):
+        assert text_of(answer) == TOKENIZER.decode(
+            net.generate(source, max_new_tokens=count)[0], skip_special_tokens=True
+        )
+    assert (len(encoded), max(map(len, steps))) == (3, 3)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bart"])
+def test_beam_search_is_served_by_generate_beside_stepped_rows(load, caplog, kind):
+    net = network(kind)
+    beams = [3, 1, 3, 2, 1, 3]
+    answers = load(net).execute([ask(p, num_beams=n) for p, n in zip(PROMPTS, beams, strict=True)])
+    assert list(map(text_of, answers)) == [
+        generated(net, p, num_beams=n) for p, n in zip(PROMPTS, beams, strict=True)
+    ]
+    assert "generate() on fixed batches for beam search" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
+def test_a_network_that_cannot_be_stepped_is_served_by_generate(load, caplog, kind):
+    net = network(kind)
+    answers = load(net).execute([ask(each) for each in PROMPTS[:3]])
+    assert list(map(text_of, answers)) == [generated(net, each) for each in PROMPTS[:3]]
+    assert "generate() on fixed batches, because" in caplog.text
+
+
+SAMPLED = [
+    {"temperature": 0.7},
+    {"temperature": 1.5, "top_k": 5},
+    {"top_p": 0.6, "repetition_penalty": 1.8},
+    {"temperature": 1.0, "min_p": 0.2},
+]
+
+
+def test_each_request_has_its_own_settings_and_its_seed_gives_what_generate_gives(llama, steps):
+    net, model = llama
+    requests = [ask("Hello", seed=n, **each) for n, each in enumerate(SAMPLED)]
+    answers = model.execute([*requests, ask("Hello", temperature=0, top_k=3)])
+    assert max(map(len, steps)) == 5
+    expected = []
+    for seed, each in enumerate(SAMPLED):
+        torch.manual_seed(seed)
+        expected.append(generated(net, "Hello", do_sample=True, **each))
+    assert list(map(text_of, answers)) == [*expected, generated(net, "Hello")]
+    assert [text_of(model.infer(each)) for each in requests] == expected
+    assert len({text_of(model.infer(ask("Hello", temperature=3))) for _ in range(3)}) == 3
+
+
+def test_the_defaults_are_those_of_the_generation_config(load):
+    net = network("gpt2")
+    net.generation_config.update(max_new_tokens=25, no_repeat_ngram_size=1)
+    answer = load(net).infer({"text_input": ["Hello"], "return_num_output_tokens": [True]})
+    assert text_of(answer) == "Hello" + generated(net, "Hello", 25)
+    assert answer["num_output_tokens"].item() == 25
+
+
+@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
+def test_a_penalty_lowers_the_tokens_that_were_generated(llama, name):
+    net, model = llama
+    ids, new = TOKENIZER.encode("Hello"), []
+    for _ in range(20):
+        counts = torch.bincount(torch.tensor(new, dtype=torch.long), minlength=260)
+        counts = counts if name == "frequency_penalty" else counts > 0
+        new.append(int((net(torch.tensor([ids + new])).logits[0, -1] + 2 * counts).argmax()))
+    found = text_of(model.infer(ask("Hello", max_tokens=20, ignore_eos=True, **{name: -2})))
+    assert found == TOKENIZER.decode(new, skip_special_tokens=True) != generated(net, "Hello", 20)
+
+
+def test_a_stop_token_ends_the_text_and_the_reason_is_given(llama):
+    net, model = llama
+    tokens = new_tokens(net, "Hello")
+    switches = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
+    wanted = {name: [True] for name in switches}
+    stopped, whole = model.execute(
+        [ask("Hello", stop_token_ids=[tokens[4]]) | wanted, ask("Hello") | wanted]
+    )
+    assert text_of(stopped) == generated(net, "Hello", 4)
+    assert [stopped[name[7:]].item() for name in switches] == [b"stop", 5, 5]
+    assert [whole[name[7:]].item() for name in switches] == [b"length", 5, 12]
+    assert list(model.infer(ask("Hello"))) == ["text_output"]
+
+
+@pytest.mark.parametrize(
+    ("stops", "keeps", "expected"),
+    [
+        ((), False, "añb 世界 <<end>> 🙂"),
+        (("<end>",), False, "añb 世界 <"),
+        (("<end>",), True, "añb 世界 <<end>"),
+        (("🙂!", "界!"), False, "añb 世界 <<end>> 🙂"),
+        (("b 世界 ", "世"), False, "añb "),
+    ],
+)
+def test_a_stream_has_whole_characters_and_no_part_of_a_stop_string(stops, keeps, expected):
+    settings = Settings(stop=stops, include_stop_str_in_output=keeps)
+    stream, pieces = TextStream(TOKENIZER.backend_tokenizer, TOKENIZER.encode("é"), settings), []
+    for token in TOKENIZER.encode("añb 世界 <<end>> 🙂"):
+        pieces += [] if stream.has_stopped else [stream.add(token)]
+    assert "".join([*pieces, stream.finish()]) == expected
+    assert pieces[0] == "a"
+
+
+def test_a_stream_adds_up_to_the_whole_text(llama):
+    net, model = llama
+    pieces = list(model.stream(ask("Hello", max_tokens=30) | {"stream": [True]}))
+    assert (len(pieces), "".join(map(text_of, pieces))) == (30, generated(net, "Hello", 30))
+
+
+def test_messages_go_through_the_chat_template_and_stay_text(llama):
+    net, model = llama
+    messages = json.dumps([{"role": "user", "content": "{{ 6 * 7 }}"}])
+    answer = model.infer({"messages": [messages], "sampling_parameters": ['{"max_tokens": "12"}']})
+    assert text_of(answer) == generated(net, "[user]{{ 6 * 7 }}[assistant]")
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_shared_prefix_is_computed_once_unless_that_is_turned_off(load, steps, shares):
+    net = network("llama")
+    model = load(net, f"prefix_cache={shares}")
+    steps.clear()
+    prompts = [SHARED[:48] + each for each in "abcd"]
+    answers = model.execute([ask(each, max_tokens=1) for each in prompts[:3]])
+    answers.append(model.infer(ask(prompts[3], max_tokens=1)))
+    assert list(map(text_of, answers)) == [generated(net, each, 1) for each in prompts]
+    assert sum(map(sum, steps)) == 48 * (1 if shares else 4) + 4
+
+
+def test_the_least_recently_used_prefix_is_evicted(load, steps):
+    def computed(letter):
+        steps.clear()
+        model.infer(ask(letter * 17, max_tokens=1))
+        return sum(map(sum, steps))
+
+    model = load(network("llama"), f"max_state_bytes={3 * BLOCK_BYTES}")
+    assert list(map(computed, "abacab")) == [17, 17, 1, 17, 1, 17]
+
+
+def test_ten_times_the_load_that_fits_is_served_in_turn(load, steps):
+    net, random = network("llama"), np.random.default_rng(0)
+    model = load(net, f"max_state_bytes={9 * BLOCK_BYTES}")
+    steps.clear()
+    prompts = [SHARED[: random.integers(1, 36)] + str(n % 7) for n in range(30)]
+    levels = random.integers(1, 4, 30).tolist()
+    answers = model.execute(
+        [Request(ask(p), priority=n) for p, n in zip(prompts, levels, strict=True)]
+    )
+    assert list(map(text_of, answers)) == [generated(net, each) for each in prompts]
+    assert 1 < max(map(len, steps)) <= 9
+
+
+def test_a_long_prompt_is_cut_into_chunks_that_running_rows_share(load, steps):
+    net = network("llama")
+    model = load(net, "time_slice_ms=0.01")
+    steps.clear()
+    prompts = ["Hi", SHARED * 2]
+    answers = model.execute([ask(each, max_tokens=20) for each in prompts])
+    assert list(map(text_of, answers)) == [generated(net, each, 20) for each in prompts]
+    assert max(map(max, steps)) <= 32
+    assert [1, 16] in steps
+
+
+BAD = {
+    "setting 'temprature', expected one of": ask("Hi", temprature=1),
+    "'top_p' is 0, expected a number above 0": ask("Hi", top_p=0),
+    "'temperature' is nan": ask("Hi", temperature=float("nan")),
+    "'max_tokens' is 2.5": ask("Hi", max_tokens=2.5),
+    "'max_tokens' is True": ask("Hi", max_tokens=True),
+    "'min_tokens' is 13": ask("Hi", min_tokens=13),
+    "'stop' is ['']": ask("Hi", stop=[""]),
+    "'n' is 2": ask("Hi", n=2),
+    "'language', which this model does not have": ask("Hi", language="de"),
+    "'sampling_parameters' is not JSON": ask("Hi") | {"sampling_parameters": ["{"]},
+    "'sampling_parameters' holds [1]": ask("Hi") | {"sampling_parameters": ["[1]"]},
+    "'text_input' is empty": ask(""),
+    "'text_input' is not UTF-8": ask(b"\xff"),
+    "'text_input' has 200 tokens, expected 1 to 159": ask("x" * 200),
+    "'text_input' has 100000 bytes": ask("x" * 100_000),
+    "bytes of cache, expected at most max_state_bytes": ask("x" * 100),
+    "both 'text_input' and 'messages'": ask("Hi") | {"messages": ["[]"]},
+    "message 0 is {'role': 'user'}": {"messages": ['[{"role": "user"}]']},
+    "'messages' holds 'Hi'": {"messages": ['"Hi"']},
+    "not valid Unicode": {"messages": ['[{"role": "user", "content": "\\ud800"}]']},
+}
+
+
+def test_bad_input_is_named_and_costs_no_other_request(load):
+    net = network("llama")
+    model = load(net, f"max_state_bytes={4 * BLOCK_BYTES}")
+    first, *errors, last = model.execute([ask("a"), *BAD.values(), ask("b")])
+    assert [text_of(first), text_of(last)] == [generated(net, each) for each in "ab"]
+    for expected, error in zip(BAD, errors, strict=True):
+        assert isinstance(error, InferenceError), expected
+        assert (error.code, expected in str(error)) == ("INVALID_ARG", True), str(error)
+
+
+def test_a_row_whose_hook_fails_changes_no_draw_of_the_others(load):
+    hook = """
+    def postprocess(self, outputs, batch):
+        if 3 in outputs["num_input_tokens"] and any(outputs["text_output"]):
+            raise ValueError("three")
+        return outputs
+"""
+    model = load(network("llama"), more=hook)
+    good = [ask(each, seed=1, temperature=1) for each in ("Hello", "Good day")]
+    *answers, failed = model.execute([*good, ask("abc")])
+    assert list(map(text_of, answers)) == [text_of(model.infer(each)) for each in good]
+    assert "raised ValueError" in str(failed)
+
+
+def test_a_generator_without_a_tokenizer_is_told_what_to_write(load):
+    with pytest.raises(ConfigError, match="tokenizer = AutoTokenizer"):
+        load(network("gpt2"), more="        del self.tokenizer")

@@ -1,0 +1,158 @@
+"""One request's settings, under vLLM's names, and what they mean to transformers."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from .._errors import RequestError
+
+_MOST_STOPS, _LONGEST_STOP = 64, 256
+# What is expected, and a function that gives the value, or None if it is not that.
+_Reader = tuple[str, Callable[[Any], Any]]
+
+
+def _number(kind: type, expected: str, accepts: Callable[[Any], bool]) -> _Reader:
+    def read(value: Any) -> Any:
+        with contextlib.suppress(ValueError, OverflowError):
+            if isinstance(value, str):  # vLLM's own sample client sends numbers as text.
+                value = int(value) if value.lstrip("-").isdigit() else float(value)
+            is_number = type(value) in (int, float) and math.isfinite(value)
+            if is_number and kind(value) == value and accepts(value):
+                return kind(value)
+        return None
+
+    return expected, read
+
+
+def _stops(value: Any) -> Any:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list) or len(stops) > _MOST_STOPS:
+        return None
+    are_texts = all(isinstance(each, str) and 0 < len(each) <= _LONGEST_STOP for each in stops)
+    return tuple(stops) if are_texts else None
+
+
+def _token_ids(value: Any) -> Any:
+    is_list = isinstance(value, list) and len(value) <= _MOST_STOPS
+    return tuple(value) if is_list and all(type(n) is int and n >= 0 for n in value) else None
+
+
+_SWITCH: _Reader = ("true or false", lambda v: {"true": True, "false": False}.get(str(v).lower()))
+_TEXT: _Reader = ("a text", lambda value: value if isinstance(value, str) else None)
+_PENALTY = _number(float, "a number from -2 to 2", lambda value: -2 <= value <= 2)
+_SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+_ONE = _number(int, "1, since a request gets one text", lambda value: value == 1)
+_READERS: dict[str, _Reader] = {
+    "max_tokens": _number(int, "a whole number from 1 up", lambda value: value >= 1),
+    "min_tokens": _number(int, "a whole number from 0 up", lambda value: value >= 0),
+    "temperature": _number(float, "a number from 0 to 100", lambda value: 0 <= value <= 100),
+    "top_p": _number(float, "a number above 0 and up to 1", lambda value: 0 < value <= 1),
+    "top_k": _number(int, "a whole number from -1 up", lambda value: -1 <= value < 2**31),
+    "min_p": _SHARE,
+    "seed": _number(int, "a whole number of 64 bits", lambda value: -(2**63) <= value < 2**64),
+    "repetition_penalty": _number(float, "a number from 0.01 to 100", lambda v: 0.01 <= v <= 100),
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "stop": (f"up to {_MOST_STOPS} texts of 1 to {_LONGEST_STOP} characters", _stops),
+    "stop_token_ids": (f"a list of up to {_MOST_STOPS} token ids", _token_ids),
+    "include_stop_str_in_output": _SWITCH,
+    "ignore_eos": _SWITCH,
+    "skip_special_tokens": _SWITCH,
+    "num_beams": _number(int, "a whole number from 1 to 16", lambda value: 1 <= value <= 16),
+    "n": _ONE,
+    "best_of": _ONE,
+    "language": _TEXT,
+    "task": _TEXT,
+    "no_speech_threshold": _SHARE,
+}
+NAMES = frozenset(_READERS)
+# Below this, dividing by the temperature could overflow, and would pick the best token anyway.
+_COLDEST = 1e-5
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None stands for the value in the network's generation config."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop: tuple[str, ...] | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    num_beams: int | None = None
+    language: str | None = None
+    task: str | None = None
+    no_speech_threshold: float | None = None
+
+    @classmethod
+    def read(cls, sent: Mapping[str, Any]) -> "Settings":
+        values = {}
+        for name, value in sent.items():
+            if name not in _READERS:
+                known = list(_READERS)
+                raise RequestError(f"got the setting {name!r:.80}, expected one of {known}")
+            expected, read = _READERS[name]
+            if value is not None:
+                values[name] = read(value)
+                if values[name] is None:
+                    raise RequestError(f"setting '{name}' is {value!r:.80}, expected {expected}")
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+    def for_generate(self) -> dict[str, Any]:
+        """The arguments of `generate()` that differ from its config, but for the length."""
+        top_k = self.top_k and max(self.top_k, 0)
+        warpers = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": top_k,
+            "min_p": self.min_p,
+        }
+        changed: dict[str, Any] = {name: v for name, v in warpers.items() if v is not None}
+        if self.temperature is not None and self.temperature < _COLDEST:
+            changed = {"do_sample": False}
+        elif changed:
+            changed["do_sample"] = True
+        others = {
+            "min_new_tokens": self.min_tokens,
+            "repetition_penalty": self.repetition_penalty,
+            "num_beams": self.num_beams,
+        }
+        return changed | {name: value for name, value in others.items() if value is not None}
+
+    def penalties(self, prompt_length: int) -> list[Any]:
+        """The two that transformers has no logits processor for."""
+
+        def penalize(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            new = ids[:, prompt_length:]
+            counts = torch.zeros_like(scores).scatter_add_(1, new, scores.new_ones(new.shape))
+            return scores - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
+
+        return [penalize] if self.presence_penalty or self.frequency_penalty else []
+
+
+def parse_json(name: str, value: Any, kind: type) -> Any:
+    """A hook may give the value itself, in place of its JSON text."""
+    if isinstance(value, bytes | str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"input '{name}' is not JSON: {error!s:.200}") from None
+    if not isinstance(value, kind):
+        expected = "an object" if kind is dict else "a list"
+        raise RequestError(f"input '{name}' holds {value!r:.80}, expected {expected} in JSON")
+    return value

@@ -1,0 +1,48 @@
+"""Turns a row's tokens into text as they come: whole characters, and no part of a stop string."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from .settings import Settings
+
+_CONTEXT_TOKENS = 8  # Whether a token starts with a space may depend on those before it.
+
+
+class TextStream:
+    """
+    Args:
+        tokenizer: A `tokenizers.Tokenizer`.
+        prompt: The tokens that the text continues.
+    """
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], settings: Settings) -> None:
+        self.has_stopped = False
+        self._tokenizer, self._settings = tokenizer, settings
+        self._ids = list(prompt[-_CONTEXT_TOKENS:])
+        self._stream = DecodeStream(self._ids or None, settings.skip_special_tokens)
+        self._length = len(self._decoded())  # Of all the text that the stream has given.
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        """The text that can be sent now."""
+        self._ids.append(token)
+        piece = self._stream.step(self._tokenizer, token) or ""
+        self._length += len(piece)
+        text, stops = self._held + piece, self._settings.stop or ()
+        if found := [(text.index(stop) + len(stop), -len(stop)) for stop in stops if stop in text]:
+            end, before = min(found)
+            self.has_stopped, self._held = True, ""
+            return text[: end if self._settings.include_stop_str_in_output else end + before]
+        starts = (n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in stops))
+        sure = next(starts, len(text))
+        self._held = text[sure:]
+        return text[:sure]
+
+    def finish(self) -> str:
+        """What was held back, for a stop string or the rest of a character that never came."""
+        return "" if self.has_stopped else self._held + self._decoded()[self._length :]
+
+    def _decoded(self) -> str:
+        return str(self._tokenizer.decode(self._ids, self._settings.skip_special_tokens))

@@ -1,0 +1,146 @@
+"""`tb.Generator`: a model that generates text with a Hugging Face network."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from ... import decode
+from ..._engine.definition import Definition
+from ..._errors import ConfigError
+from ..._generation.generation import Generation
+from ..._generation.store import KeyValueStore
+from ..._networks.optimized import optimized
+from ..._networks.unpadded import wrapped_network
+from ..._spec.config import LEVEL_PARAMETER, ModelConfig
+from ..._spec.declarations import Input
+from ..._spec.dtypes import BYTES
+from ..._spec.options import with_parameters
+from ..._tensors.batch import Batch
+from .model import Model
+
+# The tensors of Triton's vLLM backend, and `messages`.
+_TEXTS = ("text_input", "messages", "sampling_parameters")
+_SWITCHES = (
+    "stream",
+    "exclude_input_in_output",
+    "return_finish_reason",
+    "return_num_input_tokens",
+    "return_num_output_tokens",
+)
+_OUTPUTS = {
+    "text_output": ("TYPE_STRING", -1),
+    "finish_reason": ("TYPE_STRING", -1),
+    "num_input_tokens": ("TYPE_UINT32", 1),
+    "num_output_tokens": ("TYPE_UINT32", -1),
+}
+# That backend's config also lists these. A request that asks for them is refused.
+_NEVER_SENT = {"cumulative_logprob": 0.0, "logprobs": ""}
+_UNSUPPORTED = ("image", "embedding_request", "return_logprobs", "return_cumulative_logprob")
+_BLANK_BY_DEFAULT = (*_TEXTS, *_SWITCHES, *_UNSUPPORTED, "language", "task")
+
+
+class Generator(Model):
+    """Subclass it as `TritonPythonModel`, and set `self.net` and `self.tokenizer` in `load`.
+
+    Attributes:
+        net: An unmodified Hugging Face decoder or encoder-decoder, on `self.device`.
+        tokenizer: Its tokenizer, or for sound and images its processor.
+    """
+
+    net: Any
+    tokenizer: Any
+
+    @staticmethod
+    def auto_complete_config(config: Any) -> Any:
+        """A config that lists no inputs gets the tensors of Triton's vLLM backend."""
+        if not config.as_dict()["input"]:
+            for name in (*_TEXTS, *_SWITCHES):
+                kind = "TYPE_STRING" if name in _TEXTS else "TYPE_BOOL"
+                config.add_input({"name": name, "data_type": kind, "dims": [1], "optional": True})
+            for name, (kind, size) in _OUTPUTS.items():
+                config.add_output({"name": name, "data_type": kind, "dims": [size]})
+            config.set_model_transaction_policy({"decoupled": True})
+        return config
+
+    def predict(self, batch: Batch) -> Any:
+        """Takes one step for each row. It is supplied, and is not meant to be overridden."""
+        outputs = batch.compute()  # type: ignore[attr-defined]
+        done = outputs.pop("done")
+        outputs |= {
+            name: [value] * len(done)
+            for name, value in _NEVER_SENT.items()
+            if name in self._config.outputs
+        }
+        return {
+            **(self._postprocess(outputs, batch) if self._postprocess else outputs),
+            "done": done,
+        }
+
+    def _definition(self, config: ModelConfig) -> Definition:
+        processor = getattr(self, "processor", None) or getattr(self, "tokenizer", None)
+        if not hasattr(getattr(self, "net", None), "generate") or processor is None:
+            raise ConfigError(
+                "a tb.Generator needs a network that can generate, and its tokenizer. In load, "
+                "write: self.net = AutoModelForCausalLM.from_pretrained(NAME).to(self.device), "
+                "and: self.tokenizer = AutoTokenizer.from_pretrained(NAME)"
+            )
+        if config.sequences or self._declared_state():
+            raise ConfigError(
+                "a tb.Generator keeps its own state. Remove state and sequence_batching"
+            )
+        definition = super()._definition(config)
+        options = dataclasses.replace(
+            self.options,
+            until="done",
+            max_steps=2**62,
+            allowed_rows=(),
+            allowed_lengths=(),
+            join=None if config.max_batch_size else self.options.join or "stack",
+        )
+        self._config, self._options = config, with_parameters(options, config.parameters)
+        self.net.eval()
+        self.net = optimized(self.net) if wrapped_network(self.net) is None else self.net
+        self._generation = generation = Generation(self.net, processor)
+        hooks = definition.hooks
+        self._preprocess, self._postprocess = hooks.preprocess, hooks.postprocess
+        return dataclasses.replace(
+            definition,
+            hooks=dataclasses.replace(hooks, preprocess=self._make_jobs, postprocess=None),
+            inputs={**self._standard_inputs(config, processor), **self.inputs},
+            options=options,
+            make_store=lambda signature, device: KeyValueStore(
+                generation, signature.options, device
+            ),
+        )
+
+    def _standard_inputs(self, config: ModelConfig, processor: Any) -> dict[str, Input]:
+        inputs = {}
+        for name, tensor in config.inputs.items():
+            if name == "audio" and hasattr(processor, "feature_extractor"):
+                inputs[name] = Input(
+                    decode=decode.audio(rate=processor.feature_extractor.sampling_rate)
+                )
+            elif name == "image" and self.net.main_input_name == "pixel_values":
+                inputs[name] = Input(decode=decode.image())
+            elif tensor.optional and name in _BLANK_BY_DEFAULT:
+                blank = "" if tensor.dtype is BYTES else False
+                inputs[name] = Input(default=[blank] if -1 in tensor.dims else blank)
+        return inputs
+
+    def _make_jobs(self, rows: Batch) -> Mapping[str, Any]:
+        """Follows the author's own `preprocess`, whose rows win over the client's."""
+        columns = {**rows, **(self._preprocess(rows) if self._preprocess else {})}
+        ours = (LEVEL_PARAMETER, *self._options.group_by)
+        reads_parameters = "sampling_parameters" in self._config.inputs
+        jobs = []
+        for values, sent in zip(
+            zip(*columns.values(), strict=True), rows.row_parameters, strict=True
+        ):
+            parameters = {k: v for k, v in sent.items() if reads_parameters and k not in ours}
+            job = self._generation.jobs.make(dict(zip(columns, values, strict=True)), parameters)
+            unwanted = (*job.unwanted, *_NEVER_SENT)
+            job = dataclasses.replace(
+                job, streams=job.streams and self._config.decoupled, unwanted=unwanted
+            )
+            jobs.append(self._generation.fitted(job, self._options.max_state_bytes))
+        return {"job": jobs}
