@@ -112,6 +112,7 @@ build/schemas/installed: tests/replicas/schemas-requirements.txt
 	touch $@
 
 perf: $(VENV)/hosts
+	$(BIN)/pip install -q ctranslate2==4.9.5
 	$(BIN)/python -m perf $(ONLY)
 
 # These two use $(PYTHON) as it is, with its own torch, and need no network and no Triton.

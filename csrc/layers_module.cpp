@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cached_attention.hpp"
+#include "panels.hpp"
 #include "winograd.hpp"
 
 namespace py = pybind11;
@@ -91,6 +92,27 @@ void attend_cached(const Floats& query, const Floats& keys, const Floats& values
   tb::attend_cached(job, threads);
 }
 
+void multiply_panels(const Dense& values, const py::array_t<int32_t, py::array::c_style>& panels,
+                     const std::optional<Dense>& bias, Dense& result, int64_t threads,
+                     int64_t lanes) {
+  const int64_t inputs = panels.ndim() == 3 ? panels.shape(1) : 0;
+  const int64_t outputs = result.ndim() ? result.shape(result.ndim() - 1) : 0;
+  if (!inputs || !outputs || panels.shape(2) != tb::kPanelWords ||
+      panels.shape(0) != (outputs - 1) / tb::kPanelOutputs + 1 ||
+      values.size() != result.size() / outputs * inputs || (bias && bias->size() != outputs)) {
+    throw py::value_error("expected values, panels, a bias and a result that agree");
+  }
+  const tb::PanelProduct job{values.data(),
+                             reinterpret_cast<const uint32_t*>(panels.data()),
+                             bias ? bias->data() : nullptr,
+                             result.mutable_data(),
+                             result.size() / outputs,
+                             inputs,
+                             outputs};
+  const py::gil_scoped_release unlocked;
+  tb::multiply_panels(job, threads, lanes);
+}
+
 tb::Tiling tiling_of(Dense& images, Dense& tiles) {
   if (images.ndim() != 4 || images.shape(3) % tb::kChannelsAtOnce) {
     throw py::value_error("expected images of [count, height, width, a multiple of 16 channels]");
@@ -126,6 +148,8 @@ PYBIND11_MODULE(_layers, module) {
   module.def("attend_cached", attend_cached, "query"_a.noconvert(), "keys"_a.noconvert(),
              "values"_a.noconvert(), "output"_a.noconvert(), "places"_a, "spans"_a, "bias"_a,
              "scale"_a, "threads"_a);
+  module.def("multiply_panels", multiply_panels, "values"_a, "panels"_a.noconvert(), "bias"_a,
+             "result"_a.noconvert(), "threads"_a, "lanes"_a = tb::kMostLanes);
   module.def("to_tiles", to_tiles, "images"_a.noconvert(), "tiles"_a.noconvert(), "threads"_a);
   module.def("from_tiles", from_tiles, "tiles"_a.noconvert(), "images"_a.noconvert(),
              "bias"_a.noconvert(), "floor"_a, "threads"_a);

@@ -1,13 +1,8 @@
 """Requests that become many rows, or come padded, against models that take one at a time."""
 
-import io
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
-import soundfile
-
-from tritonbatch.client import Client
 
 from .callers import race_samples
 from .rounds import Figure, mixed_lengths, ratio
@@ -21,7 +16,6 @@ from .serving import (
     workspace,
 )
 
-SPEECH = Path(__file__).parents[1] / "tests" / "data" / "speech.flac"
 PADDED_TO = 128
 
 
@@ -65,26 +59,6 @@ def padded_by_clients() -> Iterator[Figure]:
     yield ratio(work, found["ours"], found["loop"], 2.5)
 
 
-def transcribe() -> Iterator[Figure]:
-    speech, rate = soundfile.read(SPEECH, dtype="float32")
-    samples = []
-    for silence in (0, 3, 30, 1, 30, 10):  # The speech comes again after this many seconds.
-        file = io.BytesIO()
-        sound = np.concatenate([speech, np.zeros(silence * rate, np.float32), speech])
-        soundfile.write(file, sound, rate, format="FLAC")
-        samples.append({"audio": np.array([[file.getvalue()]], object)})
-    with workspace() as home:
-        add_model(home, "ours", "transcribe")
-        add_model(home, "loop", "transcribe", "transcribe.py")
-        with serve(home) as server:
-            url = server.url("grpc")
-            with Client(url, "ours") as ours, Client(url, "loop") as loop:
-                np.testing.assert_equal(ours.infer(samples[2]), loop.infer(samples[2]))
-            found = race_samples(url, ("ours", "loop"), samples, len(samples), 3)
-    yield ratio("transcribe, against a call for each request", found["ours"], found["loop"])
-
-
 def run() -> Iterator[Figure]:
     yield from rerank()
     yield from padded_by_clients()
-    yield from transcribe()

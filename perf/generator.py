@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ctranslate2
 import numpy as np
@@ -16,14 +17,20 @@ import soundfile
 import torch
 import transformers
 
+from tritonbatch._generation.attention import Step
 from tritonbatch.client import Client
+from tritonbatch.testing import LocalModel
 
-from .fan_out import SPEECH
 from .peers import generators as peers
 from .rounds import Figure, interleave, progress, ratio, sized
-from .serving import add_model, edit_model, sentence, serve, workspace
+from .serving import add_model, edit_model, memory, sentence, serve, workspace
 
-CHAT, T5, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "openai/whisper-tiny"
+CHAT, T5, WHISPER = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google-t5/t5-small",
+    "openai/whisper-tiny",
+)
+SPEECH = Path(__file__).parents[1] / "tests" / "data" / "speech.flac"
 CALLERS, ROUNDS = 16, 3
 Work = list[tuple[str, int]]
 
@@ -42,8 +49,8 @@ def ask_all(ask: Callable[[Any], Any], requests: list[dict[str, Any]], output: s
         return [each[output].item().decode() for each in pool.map(ask, requests)]
 
 
-def ask_texts(client: Client, work: Work) -> list[str]:
-    requests = [
+def requests_for(work: Work) -> list[dict[str, Any]]:
+    return [
         {
             "text_input": [prompt],
             "sampling_parameters": [json.dumps({"max_tokens": count, "ignore_eos": True})],
@@ -51,7 +58,10 @@ def ask_texts(client: Client, work: Work) -> list[str]:
         }
         for prompt, count in work
     ]
-    return ask_all(lambda each: [*client.stream(each)][0], requests, "text_output")
+
+
+def ask_texts(client: Client, work: Work) -> list[str]:
+    return ask_all(lambda each: list(client.stream(each)).pop(), requests_for(work), "text_output")
 
 
 def race(
@@ -168,6 +178,51 @@ def speech(url: str, home: Path) -> Iterator[Figure]:
         yield from race("whisper-tiny, six recordings", contenders, recordings, targets)
 
 
+def library_share(home: Path) -> Figure:
+    """In this process: all of a streamed step but the network's call, plus the cache's writes."""
+    starts: list[float] = []
+    in_network: list[float] = []
+
+    def call(**arguments: Any) -> Any:
+        starts.append(time.perf_counter())
+        in_network.append(0.0)
+        result = stepped(**arguments)
+        in_network[-1] += time.perf_counter() - starts[-1]
+        is_full.append(len(arguments["input_ids"]) == 8)
+        return result
+
+    def write(step: Step, *given: Any) -> Any:
+        started = time.perf_counter()
+        result = update(step, *given)
+        in_network[-1] -= time.perf_counter() - started
+        return result
+
+    with LocalModel(home / "models" / "chat") as model:
+        network, update, is_full = model.model._generation.network, Step.update, []
+        stepped, network._copy = network._copy, call
+        work = [(f"{sentence(480, 0)} {sentence(5, row)}", 30) for row in range(8)]
+        with mock.patch.object(Step, "update", write):
+            model.execute([each | {"stream": [True]} for each in requests_for(work)])
+    shares = (100 - 100 * np.array(in_network[:-1]) / np.diff(starts))[is_full[:-1]]
+    return Figure(
+        "the library's share of a step of 8 rows at 500 tokens", list(shares), 10, True, unit="%"
+    )
+
+
+def overload(home: Path) -> Figure:
+    """Four of these rows fit in the budget."""
+    budget = 4 * 64 * 46080
+    add_model(home, "small", "chat", max_state_bytes=budget)
+    with serve(home) as server, Client(server.url("grpc"), "small") as client:
+        ask_texts(client, [(sentence(60, 0), 4)])
+        before = memory(server).of_models
+        ask_texts(client, [(sentence(60, row), 4) for row in range(1, 41)])
+        after = memory(server).of_models
+    detail = f"{after / 2**20:.0f} against {before / 2**20:.0f} MiB, with a budget of {budget / 2**20:.0f}"
+    work = "memory after ten times the load that fits, against one row and the budget"
+    return Figure(work, [after / (before + budget)], 1.05, True, detail)
+
+
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
     before = torch.get_num_threads()
@@ -189,3 +244,6 @@ def run() -> Iterator[Figure]:
         with serve(home, supply_strategy=True) as server:
             for section in (translation, speech, chat):
                 yield from section(server.url("grpc"), home)
+        yield library_share(home)
+    with workspace() as home:
+        yield overload(home)

@@ -29,3 +29,11 @@ def attend_cached(
     scale: float,
     threads: int,
 ) -> None: ...
+def multiply_panels(
+    values: NDArray[Any],
+    panels: NDArray[Any],
+    bias: NDArray[Any] | None,
+    result: NDArray[Any],
+    threads: int,
+    lanes: int = 16,
+) -> None: ...

@@ -72,5 +72,7 @@ def ctranslate(engine, tokenizer, work, shared=0):
     else:
         static = prompts[0][:shared] or None
         rests = [each[shared:] for each in prompts]
-        engine.generate_batch(rests, static_prompt=static, include_prompt_in_result=False, **options)
+        engine.generate_batch(
+            rests, static_prompt=static, include_prompt_in_result=False, **options
+        )
     return found

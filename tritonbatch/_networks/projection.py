@@ -17,8 +17,9 @@ from torch.nn import functional
 
 from .comparing import is_close, race
 from .derived import Derived, may_replace
+from .panels import by_panels, has_zero_halves, to_panels
 
-TORCH, ONEDNN, PACKED = "torch's", "oneDNN's", "oneDNN's packed"
+TORCH, ONEDNN, PACKED, PANELS = "torch's", "oneDNN's", "oneDNN's packed", "its own half-size"
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "": lambda values: values,
     "relu": functional.relu,
@@ -29,12 +30,14 @@ _TIMED_ROWS = (1, 8, 48, 384)
 _MOST_TIMED_PRODUCTS = 1 << 28  # A large matrix is timed on fewer rows.
 _TIMING_SECONDS = 0.03
 _LEAST_GAIN = 1.02  # A smaller one is noise, and does not pay for a copy of the weights.
+# A race finds its one matrix in the processor's cache. A network reads each from memory.
+_GAIN_OF_HALF_SIZE = 1.2
 
 
 class Choice(NamedTuple):
     """
     Attributes:
-        kernel: TORCH, ONEDNN or PACKED.
+        kernel: TORCH, ONEDNN, PACKED or PANELS.
         least_rows: With fewer rows than this, the original layers are faster.
         speed: How many times faster than those it is, over small and large calls.
     """
@@ -79,6 +82,9 @@ _library.define("linear(Tensor values, Tensor weight, Tensor? bias, str activati
 _library.impl("linear", _by_onednn, "CPU")
 _library.impl("linear", _by_onednn, "MkldnnCPU")
 _library.impl("linear", lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")
+_library.define("by_panels(Tensor values, Tensor panels, Tensor? bias, SymInt outputs) -> Tensor")
+_library.impl("by_panels", by_panels, "CPU")
+_library.impl("by_panels", lambda x, *rest: x.new_empty(*x.shape[:-1], rest[-1]), "Meta")
 
 
 class Projection(nn.Module):
@@ -101,13 +107,14 @@ class Projection(nn.Module):
         self.weights = Derived(layers, self._prepare)
         matrix = matrix_of(layers[0])
         self._least_values = choice.least_rows * matrix.shape[1]
+        self._outputs = sum(len(matrix_of(each)) for each in layers)
         self._timed_on = (matrix.device, matrix.dtype)
 
     def copied_bytes(self) -> int:
         """The memory that it takes beside the layers' own."""
-        if not (self.choice.kernel == PACKED or self.precision or len(self.layers) > 1):
+        if not (self.choice.kernel in (PACKED, PANELS) or self.precision or len(self.layers) > 1):
             return 0
-        size = (self.precision or self._timed_on[1]).itemsize
+        size = 2 if self.choice.kernel == PANELS else (self.precision or self._timed_on[1]).itemsize
         return sum(each.weight.numel() for each in self.layers) * size
 
     def applies_to(self, values: torch.Tensor) -> bool:
@@ -120,10 +127,14 @@ class Projection(nn.Module):
             return ACTIVATIONS[self.activation](torch.cat(parts, -1) if parts[1:] else parts[0])
         kernel, weight, bias = self.weights.get()
         lowered = values.to(self.precision) if self.precision else values
+        is_compiling = torch.compiler.is_compiling()
         if kernel == TORCH:
             result = ACTIVATIONS[self.activation](functional.linear(lowered, weight, bias))
+        elif kernel == PANELS:
+            multiply: Any = torch.ops.tritonbatch.by_panels if is_compiling else by_panels
+            result = ACTIVATIONS[self.activation](multiply(values, weight, bias, self._outputs))
         else:
-            multiply = torch.ops.tritonbatch.linear if torch.compiler.is_compiling() else _by_onednn
+            multiply = torch.ops.tritonbatch.linear if is_compiling else _by_onednn
             result = multiply(lowered, weight, bias, self.activation)
         return result.to(values.dtype) if self.precision else result
 
@@ -138,6 +149,10 @@ class Projection(nn.Module):
         bias = None if bias is None else bias.detach().to(weight.dtype)
         if kernel == PACKED:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TIMED_ROWS[-1])
+        elif kernel == PANELS:  # The weights may have changed since the race.
+            kernel, weight = (
+                (kernel, to_panels(weight)) if has_zero_halves(weight) else (TORCH, weight)
+            )
         return kernel, weight, bias
 
 
@@ -154,7 +169,9 @@ def choose(layers: Sequence[Any], precision: torch.dtype | None, activation: str
 
     ways: dict[str, Any] = {}
     expected = torch.cat(original(values), -1)
-    for kernel in (TORCH, ONEDNN, PACKED) if matrix.is_cpu else (TORCH,):
+    kernels = [TORCH, ONEDNN, PACKED] if matrix.is_cpu else [TORCH]
+    kernels += [PANELS] * (not precision and all(has_zero_halves(each.weight) for each in layers))
+    for kernel in kernels:
         way = Projection(layers, Choice(kernel), precision, activation)
         with contextlib.suppress(Exception):
             if is_close(way(values), expected, precision or matrix.dtype):
@@ -171,7 +188,8 @@ def choose(layers: Sequence[Any], precision: torch.dtype | None, activation: str
         }
         seconds = race(calls, matrix.device, _TIMING_SECONDS)
         for kernel, found in speeds.items():
-            found.append(seconds[""] / seconds[kernel])
+            gain = _GAIN_OF_HALF_SIZE if kernel == PANELS else 1
+            found.append(gain * seconds[""] / seconds[kernel])
     # A lower precision is for every size. Otherwise a row's answer would depend on its batch.
     choices = [_from_speeds(kernel, sizes, speeds[kernel], not precision) for kernel in ways]
     # Each later kernel is less plain, or needs a copy of the weights.

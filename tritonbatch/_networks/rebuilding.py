@@ -16,6 +16,7 @@ from .fusion import Chain, fuse
 from .merging import find_siblings, merged_forward
 from .packed_network import Method
 from .packing import UnsupportedError
+from .panels import has_zero_halves
 from .projection import Choice, Projection, choose, is_linear, is_worthwhile, matrix_of
 from .regions import Region, find_regions
 from .samples import Sample
@@ -146,7 +147,10 @@ class Builder:
         return found
 
     def choice(self, layers: Sequence[Any], precision: Any, activation: str = "") -> Choice:
-        shapes = ((type(each), each.weight.shape, each.bias is None) for each in layers)
+        shapes = (
+            (type(each), each.weight.shape, each.bias is None, has_zero_halves(each.weight))
+            for each in layers
+        )
         key = (*shapes, layers[0].weight.dtype, layers[0].weight.device, precision, activation)
         if key not in self._choices:
             self._choices[key] = choose(layers, precision, activation)
