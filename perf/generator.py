@@ -218,7 +218,7 @@ def overload(home: Path) -> Figure:
         before = memory(server).of_models
         ask_texts(client, [(sentence(60, row), 4) for row in range(1, 41)])
         after = memory(server).of_models
-    detail = f"{after / 2**20:.0f} against {before / 2**20:.0f} MiB, with a budget of {budget / 2**20:.0f}"
+    detail = f"{after >> 20} against {before >> 20} MiB, with a budget of {budget >> 20}"
     work = "memory after ten times the load that fits, against one row and the budget"
     return Figure(work, [after / (before + budget)], 1.05, True, detail)
 

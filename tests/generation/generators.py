@@ -28,6 +28,7 @@ TRANSLATORS = {
     "t5": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 1},
     "bart": TWO_PARTS,
 }
+BLOCK_BYTES = 16 * 2 * 2 * 2 * 8 * 4  # One block of the small Llama's cache.
 CHAT = "{% for each in messages %}[{{ each.role }}]{{ each.content }}{% endfor %}[assistant]"
 SOURCE = """
 import json

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from generators import (
+    BLOCK_BYTES,
     DECODERS,
     TOKENIZER,
     TRANSLATORS,
@@ -31,7 +32,6 @@ from tritonbatch.testing import LocalModel, Request
 
 SHARED = "A long opening that several of the prompts have in common. "
 PROMPTS = ["a", "Hello there", SHARED + "One", "Grüße, 世界", SHARED + "And another", "x" * 16]
-BLOCK_BYTES = 16 * 2 * 2 * 2 * 8 * 4  # For the small Llama.
 
 
 @pytest.fixture
@@ -301,6 +301,7 @@ BAD = {
     "'text_input' has 200 tokens, expected 1 to 159": ask("x" * 200),
     "'text_input' has 100000 bytes": ask("x" * 100_000),
     "bytes of cache, expected at most max_state_bytes": ask("x" * 100),
+    "'return_logprobs' is set": ask("Hi") | {"return_logprobs": [True]},
     "both 'text_input' and 'messages'": ask("Hi") | {"messages": ["[]"]},
     "message 0 is {'role': 'user'}": {"messages": ['[{"role": "user"}]']},
     "'messages' holds 'Hi'": {"messages": ['"Hi"']},

@@ -1,4 +1,4 @@
-"""The attention kernel and Winograd's convolution, against torch in double precision."""
+"""The kernels for attention, products and convolutions, against torch in double precision."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from tritonbatch import _layers
-from tritonbatch._networks import winograd
+from tritonbatch._networks import panels, winograd
 
 
 def attend(query, key, value, lengths, window=(-1, -1), threads=1, lanes=16):
@@ -75,3 +75,39 @@ def test_winograd_equals_the_direct_convolution(shape, relu):
 def test_winograd_refuses_tiles_of_another_size():
     with pytest.raises(ValueError, match="36 values"):
         _layers.to_tiles(np.ones((1, 5, 4, 16), np.float32), np.ones(36 * 16, np.float32), 1)
+
+
+@pytest.mark.parametrize("size", [5, 64])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_attention_over_a_scattered_cache_equals_torch_s(size, has_bias):
+    random = np.random.default_rng(0)
+    query = random.standard_normal((4, 6, size), np.float32)
+    keys, values = random.standard_normal((2, 80, 2, size), np.float32)
+    bias = random.standard_normal((6, 40), np.float32) if has_bias else None
+    places, found = random.permutation(80).reshape(2, 40), np.empty_like(query)
+    spans = np.array([[0, 0, 1], [0, 3, 20], [1, 0, 40], [1, 23, 39]])
+    _layers.attend_cached(query, keys, values, found, places, spans, bias, 0.3, 2)
+    for token, (row, first, end) in enumerate(spans):
+        seen = [np.repeat(each[places[row, first:end]], 3, 1) for each in (keys, values)]
+        scores = 0.3 * np.einsum("hs,phs->hp", query[token].astype(float), seen[0])
+        scores += bias[:, : end - first][:, ::-1] if has_bias else 0
+        expected = np.einsum("hp,phs->hs", torch.tensor(scores).softmax(1).numpy(), seen[1])
+        np.testing.assert_allclose(found[token], expected, atol=1e-5)
+    for wrong in ((places + 1, spans), (places, spans + 1)):
+        with pytest.raises(ValueError, match="within the cache"):
+            _layers.attend_cached(query, keys, values, found, *wrong, bias, 0.3, 2)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_the_product_by_panels_equals_torch_s(lanes):
+    torch.manual_seed(0)
+    shapes = [(rows, 7, 33) for rows in range(13)] + [(1, 1, 1), (75, 2100, 70)]
+    for rows, inputs, outputs in shapes:
+        values, bias = torch.randn(rows, inputs), torch.randn(outputs)
+        weight, found = torch.randn(outputs, inputs).bfloat16().float(), torch.empty(rows, outputs)
+        arrays = [each.numpy() for each in (values, panels.to_panels(weight), bias, found)]
+        _layers.multiply_panels(*arrays, 2, lanes)
+        expected = functional.linear(values.double(), weight.double(), bias.double())
+        torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match="agree"):
+        _layers.multiply_panels(arrays[0][1:], *arrays[1:], 1)

@@ -1,6 +1,7 @@
 """`tritonbatch new`, and every template and example on the real server."""
 
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import soundfile
-from harness import GATHER, ROOT, Served
+from harness import GATHER, ROOT, Served, failed
 from PIL import Image
 
 from tritonbatch.client import InferenceError
@@ -48,7 +49,8 @@ def test_every_template_passes_check_and_serves_as_it_is(command, triton, tmp_pa
     status, text = command("check", f"models/{name}")
     warnings = int(template == "gpu")  # that it was checked on the CPU
     assert (status, f"\nerrors: 0, warnings: {warnings}\n" in text) == (0, True), text
-    with_levels = {"priority": [name], "ensemble": [f"{name}_encode", f"{name}_score"]}
+    with_levels = {"priority": [name], "chat": [name]}
+    with_levels["ensemble"] = [f"{name}_encode", f"{name}_score"]
     placed = sorted(each.parent.name for each in tmp_path.rglob("batchstrategy.so"))
     assert placed == with_levels.get(template, [])
     models = [load(triton, each) for each in sorted((tmp_path / "models").iterdir(), reverse=True)]
@@ -56,6 +58,10 @@ def test_every_template_passes_check_and_serves_as_it_is(command, triton, tmp_pa
     client = models[-1].client
     if template == "stream":
         assert [each["value"].item() for each in client.stream({"start": 3})] == [3, 2, 1]
+    elif template == "chat":
+        chat = [{"role": "user", "content": "What is the capital of France?"}]
+        (answer,) = client.stream({"messages": [json.dumps(chat)]})
+        assert answer["text_output"].item().startswith(b"The capital of France is Paris.")
     elif template == "sequence":
         with client.sequence() as sequence:
             assert [sequence.infer({"chunk": [1, 2]})["total"].item() for _ in "ab"] == [3, 6]
@@ -174,24 +180,38 @@ def test_the_answer_is_found_in_a_late_window_of_a_long_document(example):
 def test_transcribe_gives_the_text_of_each_window_alone(example):
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-    speech, rate = soundfile.read(ROOT / "tests" / "data" / "speech.flac", dtype="float32")
-    long = np.concatenate([speech, np.zeros(30 * rate - len(speech), np.float32), speech[:rate]])
-    files = [io.BytesIO(), io.BytesIO()]
-    soundfile.write(files[0], long, rate, format="FLAC")
-    soundfile.write(files[1], np.stack([speech] * 2, 1), rate, format="WAV")
-    answers = example("transcribe").execute([{"audio": each.getvalue()} for each in files])
+    def request(sound, language="en"):
+        file = io.BytesIO()
+        soundfile.write(file, sound, rate, format="WAV" if sound.ndim > 1 else "FLAC")
+        return {"audio": file.getvalue(), "language": language}
+
+    def alone(sound, language="en"):
+        features = processor(sound, sampling_rate=rate, return_tensors="pt").input_features
+        tokens = net.generate(features, language=language, task="transcribe")[0]
+        return processor.decode(tokens, True)
+
     net = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     processor = WhisperProcessor.from_pretrained("openai/whisper-tiny")
-    whole, start = (
-        processor.decode(net.generate(features, language="en", task="transcribe")[0], True)
-        for part in (speech, speech[:rate])
-        for features in [processor(part, sampling_rate=rate, return_tensors="pt").input_features]
+    speech, rate = soundfile.read(ROOT / "tests" / "data" / "speech.flac", dtype="float32")
+    # The speech comes a second time across the 30th second, where a fixed window would end.
+    long = np.concatenate([speech, np.zeros(29 * rate - len(speech), np.float32), speech])
+    hiss, cut = np.random.default_rng(0).normal(0, 0.002, 30 * rate), int(28.9 * rate)
+    *answers, refused = example("transcribe").execute(
+        [
+            request(long),
+            request(np.stack([speech] * 2, 1)),
+            {"audio": request(speech)["audio"]},
+            request(speech, "de"),
+            request(np.zeros(rate)),
+            request(hiss),
+            request(speech, "xx"),
+        ]
     )
-    assert [each["text"].item().decode() for each in answers] == [
-        (whole + start).strip(),
-        whole.strip(),
-    ]
-    assert "morning" in whole.lower()
+    whole = alone(speech).strip()
+    expected = [alone(long[:cut]) + alone(long[cut:]), whole, whole, alone(speech, "de"), "", ""]
+    assert [each["text"].item().decode() for each in answers] == list(map(str.strip, expected))
+    assert expected[0].lower().count("morning") == 2
+    failed(refused, "INVALID_ARG", "'language' is 'xx'")
 
 
 def test_generate_streams_the_greedy_tokens_of_each_prompt_alone(example):
@@ -213,7 +233,7 @@ def test_generate_streams_the_greedy_tokens_of_each_prompt_alone(example):
         ]
         assert [step["token"].item() for step in steps] == alone.tolist()
         assert b"".join(step["text"].item() for step in steps).decode() == tokenizer.decode(alone)
-    with pytest.raises(InferenceError, match="length 0, expected at least 1"):
+    with pytest.raises(InferenceError, match="is empty, expected 1 to 1023 tokens"):
         streamed("", 1)
 
 

@@ -121,6 +121,19 @@ def test_a_way_that_loses_its_race_is_not_kept(winner, said):
     assert "Sequential runs as it is" in said() and "runs with no padding; 0 MiB" in said()
 
 
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
+def test_weights_that_were_saved_in_bf16_are_kept_at_half_size_until_they_change(
+    kind, winner, said
+):
+    with torch.inference_mode(False):
+        net = build(kind).bfloat16().float()
+    fast = tb.optimized(net)
+    assert "half-size kernel" in said()
+    assert_equals_alone(net, fast, batch())
+    net.load_state_dict({name: 1.003 * each for name, each in net.state_dict().items()})
+    assert_equals_alone(net, fast, batch())
+
+
 def test_a_race_gives_each_way_its_best_time(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(comparing, "time", clock)

@@ -98,7 +98,8 @@ def _batching(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
     if config.ensemble:
         return
     code = b"".join(each.read_bytes() for each in file.path.parent.glob("[0-9]*/*.py"))
-    if config.max_batch_size == 0 and "join" not in config.parameters and b"join=" not in code:
+    joins = "join" in config.parameters or b"join=" in code or b"Generator):" in code
+    if config.max_batch_size == 0 and not joins:
         problem = (
             "with no max_batch_size, requests never share a call. Add: max_batch_size: 64, or to "
             'keep the clients as they are, add to the model: tb.Options(join="stack")'
