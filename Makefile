@@ -19,7 +19,7 @@ $(VENV)/build-tools:
 
 # pip would compile the packages on one core. A few of their files are for other Pythons, and fail.
 $(VENV)/installed: $(VENV)/build-tools pyproject.toml requirements-dev.txt CMakeLists.txt \
-		$(SOURCES) $(shell find configs -type f -not -name '*.pyc' -not -path 'configs/deploy/*')
+		$(SOURCES) $(shell find configs model_repository -type f -not -name '*.pyc' -not -path 'configs/deploy/*')
 	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
 	PATH="$(abspath $(BIN)):$$PATH" $(EDITABLE) -e '.[dev]'
 	$(BIN)/python -m compileall -qq -j0 -x '/site-packages/.*/tests?/' $(VENV)/lib || true

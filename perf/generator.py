@@ -30,6 +30,7 @@ CHAT, T5, WHISPER = (
     "google-t5/t5-small",
     "openai/whisper-tiny",
 )
+TEMPLATE = "../configs/chat"
 SPEECH = Path(__file__).parents[1] / "tests" / "data" / "speech.flac"
 CALLERS, ROUNDS = 16, 3
 Work = list[tuple[str, int]]
@@ -89,7 +90,7 @@ def race(
 def on_texts(tokenizer: Any, generate: Callable[..., Any], *first: Any, **options: Any) -> Any:
     def run(work: Work) -> list[str]:
         tokens = generate(*first, [(tokenizer.encode(p), count) for p, count in work], **options)
-        return [tokenizer.backend_tokenizer.decode(each, True) for each in tokens]
+        return [tokenizer.decode(each, skip_special_tokens=True) for each in tokens]
 
     return run
 
@@ -212,7 +213,7 @@ def library_share(home: Path) -> Figure:
 def overload(home: Path) -> Figure:
     """Four of these rows fit in the budget."""
     budget = 4 * 64 * 46080
-    add_model(home, "small", "chat", max_state_bytes=budget)
+    add_model(home, "small", TEMPLATE, max_state_bytes=budget)
     with serve(home) as server, Client(server.url("grpc"), "small") as client:
         ask_texts(client, [(sentence(60, 0), 4)])
         before = memory(server).of_models
@@ -236,9 +237,9 @@ def one_thread() -> Iterator[None]:
 def run() -> Iterator[Figure]:
     transformers.logging.set_verbosity_error()
     with workspace() as home, one_thread():
-        add_model(home, "chat", "chat")
+        add_model(home, "chat", TEMPLATE)
         add_model(home, "transcribe", "transcribe")
-        add_model(home, "t5", "chat")
+        add_model(home, "t5", TEMPLATE)
         edit_model(home, "t5", "1/model.py", CHAT, T5)
         edit_model(home, "t5", "1/model.py", "ForCausalLM", "ForSeq2SeqLM")
         with serve(home, supply_strategy=True) as server:

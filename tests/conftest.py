@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+_SLOWEST = ("test_released.py", "test_templates.py", "test_from.py", "test_docs.py")
+
 
 def pytest_addoption(parser):
     parser.addoption("--kernel", help="a folder with another build of the kernel, to test instead")
@@ -47,7 +49,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that no worker is left to run one alone at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_released.py", "test_templates.py"))
+    items.sort(key=lambda item: item.path.name not in _SLOWEST)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -55,9 +55,11 @@ def run_examples(page, folder, command, triton):
             )  # An example may be that small.
             assert_batched_equals_alone(model)
     script = "\n".join(code for kind, path, code in blocks if kind == "python" and not path)
+    for words in (shlex.split(line) for line in lines if line.startswith("curl ")):
+        script += f"\nimport subprocess; subprocess.run({words}, check=True)"
     with contextlib.ExitStack() as stack:
         for model in models:
-            if f'"{model.name}"' in script:
+            if f'"{model.name}"' in script or f"/v2/models/{model.name}/" in script:
                 stack.enter_context(triton.copy_of(model))
         for port, protocol in ((8000, "http"), (8001, "grpc")):
             script = script.replace(f"127.0.0.1:{port}", triton.address(protocol))

@@ -13,6 +13,7 @@ from generators import (
     TRANSLATORS,
     TWO_PARTS,
     ask,
+    byte_tokenizer,
     generated,
     network,
     new_tokens,
@@ -218,11 +219,60 @@ def test_a_stop_token_ends_the_text_and_the_reason_is_given(llama):
 )
 def test_a_stream_has_whole_characters_and_no_part_of_a_stop_string(stops, keeps, expected):
     settings = Settings(stop=stops, include_stop_str_in_output=keeps)
-    stream, pieces = TextStream(TOKENIZER.backend_tokenizer, TOKENIZER.encode("é"), settings), []
+    stream, pieces = TextStream(TOKENIZER, TOKENIZER.encode("é"), settings), []
     for token in TOKENIZER.encode("añb 世界 <<end>> 🙂"):
         pieces += [] if stream.has_stopped else [stream.add(token)]
     assert "".join([*pieces, stream.finish()]) == expected
     assert pieces[0] == "a"
+
+
+def with_byte_fallback():
+    symbols = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", "a", "▁a"]
+    return transformers.LlamaTokenizer({each: n for n, each in enumerate(symbols)}, [("▁", "a")])
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, with_byte_fallback, transformers.ByT5Tokenizer])
+@pytest.mark.parametrize("prompt", ["a世界世", "a🙂🙂\n", "some words \ufffd"])
+def test_the_text_does_not_depend_on_how_the_prompt_ends(make, prompt):
+    tokenizer = make()
+    before, whole = (tokenizer.encode(prompt + s, add_special_tokens=False) for s in ("", "界界 a"))
+    stream = TextStream(tokenizer, before, Settings())
+    assert "".join([*map(stream.add, whole[len(before) :]), stream.finish()]) == "界界 a"
+
+
+def test_generated_bytes_that_are_not_utf_8_are_replaced():
+    tokenizer = with_byte_fallback()
+    stream = TextStream(tokenizer, [], Settings())
+    tokens = tokenizer.convert_tokens_to_ids(["<0x0A>", "<0xE7>", "▁a"])
+    assert "".join([*map(stream.add, tokens), stream.finish()]) == "\n\ufffd a"
+
+
+def test_a_whole_reply_is_tidied_as_the_tokenizer_would(load):
+    net = network("t5")
+    space, stop = TOKENIZER.encode(" .")
+    net.generation_config.sequence_bias = [[[space], 50.0], [[space, stop], 99.0]]
+    model = load(net, more="        self.tokenizer.clean_up_tokenization_spaces = True")
+    assert (generated(net, "a", 4), text_of(model.infer(ask("a", max_tokens=4)))) == (" . .", "..")
+
+
+def test_min_tokens_replaces_the_config_s_least_length_and_holds_stop_tokens_back(load):
+    net = network("bart")
+    first = new_tokens(net, "Hello")[0]
+    net.generation_config.update(min_length=10, forced_eos_token_id=None)
+    model = load(net)
+    for least in (0, 8):
+        answer = model.infer(ask("Hello", min_tokens=least, stop_token_ids=[first]))
+        tokens = new_tokens(net, "Hello", min_new_tokens=least, eos_token_id=[2, first])
+        assert (len(tokens) > 8) == bool(least)
+        kept = [each for each in tokens if each != first]
+        assert text_of(answer) == TOKENIZER.decode(kept, skip_special_tokens=True)
+
+
+def test_a_penalty_on_the_source_does_not_read_another_row_s_padding(load):
+    net, prompts = network("t5"), ["a", "Hello there you", "xy", "Good"]
+    net.generation_config.update(encoder_repetition_penalty=5.0, num_beams=2)
+    answers = load(net).execute([ask(each) for each in prompts])
+    assert list(map(text_of, answers)) == [generated(net, each) for each in prompts]
 
 
 def test_a_stream_adds_up_to_the_whole_text(llama):
@@ -292,6 +342,7 @@ BAD = {
     "'max_tokens' is True": ask("Hi", max_tokens=True),
     "'min_tokens' is 13": ask("Hi", min_tokens=13),
     "'stop' is ['']": ask("Hi", stop=[""]),
+    "'stop_token_ids' has an id above 259": ask("Hi", stop_token_ids=[2**70]),
     "'n' is 2": ask("Hi", n=2),
     "'language', which this model does not have": ask("Hi", language="de"),
     "'sampling_parameters' is not JSON": ask("Hi") | {"sampling_parameters": ["{"]},

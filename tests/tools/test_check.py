@@ -523,3 +523,74 @@ def test_a_model_with_no_config_file_is_told_to_write_one(command, tmp_path):
     assert "Write it, since auto_complete_config" in command("check", folder)[1]
     with Server(tmp_path / "models") as server:
         until(lambda: "so write a config.pbtxt" in server.log)
+
+
+STEPPING = """
+options = tb.Options(arrays="numpy", until="done")
+state = {
+    "t": tb.State(dims=(1,), dtype="INT64", initial=0),
+    "past": tb.State(dims=(-1,), dtype="INT64", lengths="n"),
+}
+def predict(self, batch):
+    t, past = batch["t"], np.pad(batch["past"], ((0, 0), (0, 1)))
+    state = {"t": t + 1, "past": past, "n": batch["n"] + 1}
+    return {"y": batch["x"] + %s, "done": t[:, 0] > 3, **state}
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "status"), [("t", 0), ("t[0, 0]", 1), ("batch['past'].shape[1]", 1)]
+)
+def test_streams_start_at_different_times(command, tmp_path, step, status):
+    write_model(tmp_path / "m", *model_files("x INT64 [1]", "y INT64 [-1]", STEPPING % step))
+    found, text = command("check", "m")
+    assert (found, "takes all rows to be at one step" in text) == (status, bool(status)), text
+
+
+def test_streams_are_staggered_even_where_the_scheduler_would_start_them_together(tmp_path):
+    body = (
+        STEPPING.replace('until="done"', 'until="done", time_slice_ms=1e6')
+        % "0 * note(batch, t=t.tolist()).__bool__()"
+    )
+    write_model(tmp_path / "m", *model_files("x INT64 [1]", "y INT64 [-1]", body))
+    assert_batched_equals_alone(tmp_path / "m")
+    assert max(len({t for (t,) in call["t"]}) for call in calls_in(tmp_path / "m")) >= 3
+
+
+def test_a_helper_with_a_hook_s_name_is_pointed_out(command, tmp_path):
+    body = """
+    options = tb.Options(arrays="numpy")
+    def preprocess(self, values): return values / 2
+    def predict(self, batch): return {"y": self.preprocess(batch["x"])}
+    """
+    write_model(tmp_path / "m", *model_files("x FP32 [1]", "y FP32 [1]", body))
+    status, text = command("check", "m")
+    assert (status, "the model calls self.preprocess, but tb.Model" in text) == (1, True), text
+
+
+def test_settings_of_one_value_need_samples_and_little_memory(command, tmp_path):
+    body = """
+    options = tb.Options(arrays="numpy")
+    def predict(self, batch):
+        return {"y": (batch["x"] * batch["scale"].reshape(len(batch["x"]), 1))[..., None, None]}
+    """
+    inputs = "x FP32 [-1] allow_ragged_batch: false; scale FP32 [-1] allow_ragged_batch: false"
+    write_model(tmp_path / "m", *model_files(inputs, "y FP32 [-1, -1, -1]", body))
+    status, text = command("check", "m")
+    assert (status, "needs a samples file" in text, "at least 2 MiB" in text) == (0, True, True), (
+        text
+    )
+
+
+def test_joined_rows_that_are_mixed_are_not_said_to_vary_by_themselves(command, tmp_path):
+    body = """
+    options = tb.Options(arrays="numpy", join="rows", time_slice_ms=1)
+    def predict(self, batch):
+        time.sleep(0.002)
+        return {"y": batch["x"] - batch["x"].mean(0)}
+    """
+    write_model(
+        tmp_path / "m", *model_files("x FP32 [-1, 2]", "y FP32 [-1, 2]", body, max_batch_size=0)
+    )
+    status, text = command("check", "m")
+    assert (status, "rows affect each other" in text) == (1, True), text

@@ -93,29 +93,14 @@ def example(triton):
 TEXTS = ["Ada Lovelace lived in London.", "Hi", "The ship left Lisbon at dawn, " * 6, "So long"]
 
 
-def test_the_three_minilm_examples_give_the_same_embeddings(example):
-    from transformers import AutoTokenizer
+def test_the_embed_example_gives_the_embeddings_of_sentence_transformers(example):
+    from sentence_transformers import SentenceTransformer
 
-    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    ids = [{"input_ids": [tokenizer.encode(text)]} for text in TEXTS]
-    texts = [{"text": text} for text in TEXTS]
-    padded, packed, raw = (
-        np.concatenate([answer["embedding"] for answer in equal_alone(example(name), requests)])
-        for name, requests in (("embed", ids), ("embed_packed", ids), ("text_embed", texts))
-    )
-    np.testing.assert_allclose(packed, padded, atol=2e-5)
-    np.testing.assert_allclose(raw, padded, atol=2e-5)
-    assert padded[1] @ padded[3] > padded[1] @ padded[2]
-
-
-def test_text_to_labels(example):
-    first, *_ = equal_alone(example("text_labels"), [{"text": text} for text in TEXTS])
-    labels = dict(zip(first["tokens"][0], first["labels"][0], strict=True))
-    assert (labels[b"Ada"], labels[b"London"], first["tokens"][0, -1]) == (
-        b"B-PER",
-        b"B-LOC",
-        b"[SEP]",
-    )
+    peer = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    ids = [{"input_ids": [peer.tokenizer.encode(text)]} for text in TEXTS]
+    found = np.concatenate([each["embedding"] for each in equal_alone(example("embed"), ids)])
+    np.testing.assert_allclose(found, peer.encode(TEXTS), atol=2e-5)
+    assert found[1] @ found[3] > found[1] @ found[2]
 
 
 def test_jpeg_to_class(example):

@@ -43,16 +43,17 @@ def test_every_form_of_a_tone_gives_that_tone(kind, subtype, rate, channels, err
             np.float32,
             {"rate": rate, "channels": channels},
         )
-        assert abs(len(decoded.value) - 16000) <= 1
+        # FFmpeg leaves out the last 3 ms of this Vorbis file.
+        assert abs(len(decoded.value) - 16000) <= (48 if subtype == "VORBIS" else 1)
         np.testing.assert_allclose(decoded.value[1000:15000], tone(16000)[1000:15000], atol=error)
 
 
 def test_bad_audio_is_refused_and_long_audio_before_it_is_decoded(monkeypatch):
     wave = saved(tone(16000), 16000)
     cases = {
-        b"junk": "expected a WAV, FLAC, MP3 or Ogg",
+        b"junk": "expected a WAV, FLAC, MP3, Ogg, WebM",
         b"": "got 0 bytes",
-        saved(tone(16000), 16000, "AIFF"): "type AIFF",
+        saved(tone(16000), 16000, "AIFF"): "start with b'FORM",
         wave[:24] + struct.pack("<I", 1) + wave[28:]: "got 1 Hz",
         saved([0, np.nan], 16000, subtype="FLOAT"): "not numbers",
         saved(tone(16000), 16000, "FLAC")[:2000]: "damaged FLAC",
@@ -61,7 +62,14 @@ def test_bad_audio_is_refused_and_long_audio_before_it_is_decoded(monkeypatch):
         assert isinstance(found, tb.RequestError), words
         assert words in str(found)
     assert tb.decode.audio()([saved([], 8000)])[0].value.shape == (0,)
-    monkeypatch.delattr(soundfile.SoundFile, "read")
+    monkeypatch.setattr("tritonbatch.decode._audio._UNMEASURED_SAMPLES", 1)
+    monkeypatch.setattr(
+        "tritonbatch.decode._audio._Audio._mixed", lambda _, frames, n: [next(frames)]
+    )
+    long = saved(tone(16000, 9), 16000, "FLAC")
+    assert "got 9.0 seconds of sound, expected at most 5" in str(
+        tb.decode.audio(max_seconds=5)([long])[0]
+    )
     assert "got 1.0 seconds of sound, expected at most 0.5" in str(
         tb.decode.audio(max_seconds=0.5)([wave])[0]
     )
@@ -127,4 +135,27 @@ def test_windows_overlap_and_their_offsets_reach_the_output_hook(local, tokenize
         [{"q": ["a", "a"], "d": ["é  b c d e f", "g"]}, {"q": "a b c", "d": "a b c"}]
     )
     assert [each.decode() for each in good["y"].ravel()] == ["ébc|cde|ef", "g"]
-    failed(crowded, "INVALID_ARG", "got 6 tokens beside this text, expected at most 5")
+    failed(crowded, "INVALID_ARG", "got 6 tokens beside this text, in 'q'", "expected at most 5")
+
+
+def test_a_long_question_leaves_the_windows_few_and_the_text_whole(tokenizer):
+    decode = tb.decode.tokens(tokenizer, after="q", max_length=384, stride=128, offsets=True)
+    for words in (1, 190, 252):
+        (windows,) = decode([(b"a " * words, b"b " * 2000)])
+        starts = np.concatenate([each.note["offsets"][:, 0] for each in windows])
+        assert set(starts) == {-1, *range(0, 4000, 2)}
+        assert len(windows) <= 32
+
+
+def test_a_text_is_cut_at_the_side_that_is_asked_for_or_the_tokenizer_s(tokenizer):
+    from transformers import PreTrainedTokenizerFast
+
+    def kept(given, truncate):
+        return tb.decode.tokens(given, max_length=3, truncate=truncate)([b"a b c"])[0][1]
+
+    left = PreTrainedTokenizerFast(tokenizer_file=str(tokenizer), truncation_side="left")
+    left.save_pretrained(folder := tokenizer.parent / "left")
+    assert [kept(tokenizer, True), kept(left, "right")] == [3, 3]
+    assert [kept(tokenizer, "left"), kept(left, True), kept(folder, True)] == [5, 5, 5]
+    with pytest.raises(ValueError, match="truncate is 'start'"):
+        kept(tokenizer, "start")

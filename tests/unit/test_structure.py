@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "_current": set(),
     "_strategy": {"_errors"},
     "_log": set(),
+    "_hub": set(),
     "_networks": {"_current", "_layers", "_log"},
     "_plan": CORE,
     "_tensors": {*CORE, "_device_kernel"},
@@ -33,7 +34,7 @@ MAY_IMPORT = {
         "_engine",
         "_networks",
     },
-    "decode": {*CORE, "_tensors"},
+    "decode": {*CORE, "_hub", "_tensors"},
     "hosts": {
         *CORE,
         "_current",
@@ -57,7 +58,7 @@ MAY_IMPORT = {
         "hosts",
         "client",
     },
-    "_cli": {*CORE, "_strategy", "client", "testing"},
+    "_cli": {*CORE, "_hub", "_strategy", "client", "testing"},
     "__main__": {"_cli"},
     "__init__": {*CORE, "_networks", "_tensors", "decode", "hosts"},
 }

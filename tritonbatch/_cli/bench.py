@@ -223,7 +223,7 @@ def _sweep(options: argparse.Namespace, scratch: Path) -> list[list[list["Result
 def run(options: argparse.Namespace) -> int:
     from .tools import perf_analyzer, report
 
-    check_input_flags(options)
+    check_input_flags(options, None if options.url else Path(options.models[0]))
     perf_analyzer.find()
     with tempfile.TemporaryDirectory() as scratch:
         points = _sweep(options, Path(scratch))

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import ToolError
 from .tools.server import logged_error
+from .tools.workload import own_samples
 
 if TYPE_CHECKING:
     from .._spec.config import ModelConfig
@@ -35,7 +36,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("directory", type=Path, metavar="MODEL_DIR", help="the folder that holds config.pbtxt")
     source = parser.add_mutually_exclusive_group().add_argument
-    source("--samples", type=Path, metavar="PATH", help="real input; the default is generated")
+    source(
+        "--samples",
+        type=Path,
+        metavar="PATH",
+        help="real input; the default is MODEL_DIR/samples.jsonl, or generated",
+    )
     source("--lengths", help="sizes of generated input, as in uniform:8000,16000; see `bench`")
     add(
         "--tolerance",
@@ -89,7 +95,7 @@ class _Check:
         if not lint.is_python(file):
             self.say("warning", "the model was not run, because its backend is not python")
             return
-        samples, lengths = self._input(config) if given else (None, None)
+        samples, lengths = self._input(config, directory) if given else (None, None)
         for version in pbtxt.served_versions(directory, file.config):
             self._answers(directory, version, samples, lengths, cached)
         groups = file.config.get("instance_group") or [{}]
@@ -106,11 +112,14 @@ class _Check:
                 "warning", "the config asks for a GPU. To check it on one, add --device cuda:0"
             )
 
-    def _input(self, config: "ModelConfig") -> tuple[list[Any] | None, list[int] | None]:
+    def _input(
+        self, config: "ModelConfig", directory: Path
+    ) -> tuple[list[Any] | None, list[int] | None]:
         """The user's samples, or the user's lengths for generated ones."""
         from ..testing._samples import draw_lengths, read_samples
 
         path, lengths = self.options.samples, self.options.lengths
+        path = path or (None if lengths else own_samples(directory))
         samples = read_samples(path, config) if path else None
         if samples is not None and len(samples) < 2:
             raise ToolError(f"{path} holds one sample, expected two or more of different lengths")
@@ -126,7 +135,7 @@ class _Check:
     ) -> None:
         from .._spec.signature import cache_refusal
         from ..testing import LocalModel
-        from ..testing._compare import Comparison
+        from ..testing._compare import Comparison, SamplesNeeded
         from ..testing._variant import find_instance
 
         log = _Log(self.options.verbose)
@@ -150,10 +159,17 @@ class _Check:
                 compare = Comparison(model, self.options.tolerance, report)
                 given = compare.on_samples(samples) if samples else compare.on_generated(lengths)
                 avoidable = compare.trial.padding_to_skip()
+        except SamplesNeeded as error:
+            self.say("warning", f"{error}\nGive one with --samples")
         except (Exception, SystemExit) as error:
             if self.options.verbose:
                 traceback.print_exc()
             self.say("error", *_explained(error, directory.resolve(), "\n".join(log.errors)))
+            for name in _helpers_named_as_hooks(directory / str(version)):
+                print(
+                    f"note: the model calls self.{name}, but tb.Model also calls a method of that "
+                    "name, as a hook. If yours is a helper, rename it"
+                )
         else:
             self.say("ok", f"answers in a batch equal answers alone, on {given}")
             if compare.was_interrupted:
@@ -167,6 +183,14 @@ class _Check:
                 self.say("warning", logged_error(gap, "\n".join(log.errors))[0])
         finally:
             logger.removeHandler(log)
+
+
+def _helpers_named_as_hooks(folder: Path) -> list[str]:
+    code = "".join(each.read_text(errors="replace") for each in folder.glob("*.py"))
+    if not re.search(r"class TritonPythonModel\((\w+\.)?(Model|Generator)\)", code):
+        return []
+    hooks = ("check", "fan_out", "preprocess", "postprocess", "fan_in")
+    return [name for name in hooks if f"def {name}(" in code and f"self.{name}(" in code]
 
 
 def _longest(samples: list[Any] | None) -> int:

@@ -1,5 +1,8 @@
 """Write a config and a model.py that serve as they are.
 
+With --from, they serve that Hugging Face model: an embedder, a reranker, a classifier of texts,
+tokens or images, a text generator, or Whisper.
+
 Nothing is overwritten. A template of several models puts the others beside MODEL_DIR.
 A model with priority levels also gets the batch strategy; see `plugin`.
 """
@@ -13,19 +16,24 @@ from pathlib import Path
 from .._errors import ToolError
 from .._strategy import FILE_NAME
 from .tools import strategy
+from .tools.pretrained import adapt
 
 
-def _templates() -> dict[str, Path]:
+def _templates(shelf: str = "_templates") -> dict[str, Path]:
     # An editable install keeps built files apart from the sources, so every part is searched.
     package = sys.modules["tritonbatch"].__path__
-    configs = (each for part in package for each in Path(part).glob("_templates/*/config.pbtxt"))
+    configs = (each for part in package for each in Path(part).glob(f"{shelf}/*/config.pbtxt"))
     return {config.parent.name: config.parent for config in sorted(configs)}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     templates = _templates()
     parser.add_argument("directory", type=Path, metavar="MODEL_DIR", help="such as models/my_model")
-    parser.add_argument(
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--from", dest="model", metavar="NAME", help="a model's name on the hub, or its folder"
+    )
+    source.add_argument(
         "--template",
         choices=templates,
         default="ragged",
@@ -72,19 +80,24 @@ def run(options: argparse.Namespace) -> int:
         raise ToolError(
             f"the name is '{directory.name}', expected letters, digits, '_', '-' or '.'"
         )
-    files = _files(_templates()[options.template], directory)
+    if options.model:
+        draft = adapt(options.model)
+        files = _files((_templates() | _templates("_examples"))[draft.example], directory)
+        files = {path: draft.applied_to(path.name, text) for path, text in files.items()}
+    else:
+        files = _files(_templates()[options.template], directory)
     for path in files:
         if path.exists() or path.is_symlink():
             raise ToolError(f"{path} exists already, so nothing was written")
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("x") as file:
+        with path.open("x", encoding="utf-8") as file:
             file.write(text)
         print(f"wrote {path}")
     for path, text in files.items():
         if path.name == "config.pbtxt" and re.search(r"(?m)^[^#\n]*priority_levels", text):
             _add_strategy(path.parent)
-    print("\nEdit them, and then:")
+    print("\nNext:" if options.model else "\nEdit them, and then:")
     print(f"  tritonbatch check {shlex.quote(str(directory))}")
     print(f"  tritonbatch serve {shlex.quote(str(directory.parent))}")
     return 0

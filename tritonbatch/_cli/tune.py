@@ -161,7 +161,7 @@ def run(options: argparse.Namespace) -> int:
     from .tools import perf_analyzer
     from .tools.rig import serving_copy
 
-    check_input_flags(options)
+    check_input_flags(options, options.directory)
     config, p95_ms = read_config(options.directory), options.p95_ms
     for finding in config.findings:
         raise ToolError(f"{config.path}: {finding.problem}")

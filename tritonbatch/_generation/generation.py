@@ -55,7 +55,7 @@ class Generation:
             log.warning(f"{self._name} is served by generate() on fixed batches, because {problem}")
 
     def new_row(self, job: Job) -> Row:
-        return Row(job, self._net, self.jobs.tokenizer.backend_tokenizer)
+        return Row(job, self._net, self.jobs.tokenizer)
 
     def bytes_for(self, job: Job) -> int:
         """The cache for all of the job's tokens, and for its encoder's output."""
@@ -90,14 +90,14 @@ class Generation:
             log.warning(f"{self._name} is served by generate() on fixed batches for {reason}")
         # Sampling draws for a whole batch at once, and these processors would read its padding.
         is_alone = config.do_sample or length > self._longest_stepped
-        reads_padding = (
-            config.no_repeat_ngram_size
-            or config.min_length
-            or config.repetition_penalty not in (None, 1)
-        )
-        may_pad = self._pads_prompts and not (
-            config.encoder_no_repeat_ngram_size or (reads_padding and job.source is None)
-        )
+        if job.source is None:
+            readers = (config.no_repeat_ngram_size, config.min_length)
+            reads_padding = any(readers) or config.repetition_penalty not in (None, 1)
+        else:
+            reads_padding = job.source.is_floating_point()  # Sound and images have no mask.
+        reads_padding |= bool(config.encoder_no_repeat_ngram_size)
+        reads_padding |= config.encoder_repetition_penalty not in (None, 1)
+        may_pad = self._pads_prompts and not reads_padding
         shape = () if may_pad else (job.input_tokens, getattr(job.source, "shape", ()))
         return (job,) if is_alone else (job.settings, job.max_tokens, shape)
 

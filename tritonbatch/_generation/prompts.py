@@ -112,6 +112,12 @@ class JobMaker:
         stop_ids = frozenset(settings.stop_token_ids)
         if config.eos_token_id is not None and not settings.ignore_eos:
             stop_ids |= frozenset(np.ravel(config.eos_token_id).tolist())
+        if max(settings.stop_token_ids, default=0) >= self._vocabulary:
+            raise RequestError(f"setting 'stop_token_ids' has an id above {self._vocabulary - 1}")
+        if settings.stop_token_ids:
+            config.eos_token_id = sorted(stop_ids)  # So `min_tokens` holds them back too.
+        if config.min_new_tokens is not None:
+            config.min_length = len(prompt) + config.min_new_tokens
         if settings.stop is None:
             settings = replace(settings, stop=tuple(np.ravel(config.stop_strings or ()).tolist()))
         return Job(prompt, source, settings, max_tokens, config, stop_ids)

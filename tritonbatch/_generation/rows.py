@@ -30,7 +30,7 @@ class Row:
     """
 
     def __init__(self, job: Job, net: Any, tokenizer: Any) -> None:
-        self.job, self._net = job, net
+        self.job, self._net, self._tokenizer = job, net, tokenizer
         # A speech model's first token is a step of its own, which tells the language, or silence.
         listens = -1 in job.prompt or job.settings.no_speech_threshold is not None
         self.tokens = job.prompt[:1] if listens and job.source is not None else list(job.prompt)
@@ -75,6 +75,14 @@ class Row:
         progress.text += self._text.finish()
         progress.finish_reason = reason
         return progress
+
+    def text_with(self, progress: Progress) -> str:
+        """The text of the row's next response. Some tokenizers tidy the spaces of a whole text."""
+        text, job = self.unsent_text + progress.text, self.job
+        is_whole = progress.finish_reason and job.source is not None and not job.streams
+        if is_whole and self._tokenizer.clean_up_tokenization_spaces:
+            return str(self._tokenizer.clean_up_tokenization(text))
+        return text
 
     def _complete_prompt(self, logits: torch.Tensor) -> Progress:
         config, threshold = self.job.config, self.job.settings.no_speech_threshold

@@ -60,7 +60,7 @@ class KeyValueStore:
             self._generation.generate([row for row in rows if not row.pending])
         made = [(row, row.pending or Progress([])) for row in rows]
         return {
-            "text_output": [row.unsent_text + each.text for row, each in made],
+            "text_output": [row.text_with(each) for row, each in made],
             "token": [(each.tokens or row.tokens)[-1] for row, each in made],
             "finish_reason": [str(each.finish_reason) for _, each in made],
             "num_input_tokens": [row.job.input_tokens for row in rows],

@@ -8,27 +8,31 @@ from tokenizers.decoders import DecodeStream
 from .settings import Settings
 
 _CONTEXT_TOKENS = 8  # Whether a token starts with a space may depend on those before it.
+_BROKEN = "\ufffd"  # What the bytes of an incomplete character decode to.
 
 
 class TextStream:
     """
     Args:
-        tokenizer: A `tokenizers.Tokenizer`.
+        tokenizer: One of transformers.
         prompt: The tokens that the text continues.
     """
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], settings: Settings) -> None:
+        fast = getattr(tokenizer, "backend_tokenizer", None)
         self.has_stopped = False
-        self._tokenizer, self._settings = tokenizer, settings
-        self._ids = list(prompt[-_CONTEXT_TOKENS:])
-        self._stream = DecodeStream(self._ids or None, settings.skip_special_tokens)
+        self._tokenizer, self._settings = fast or tokenizer, settings
+        # The context must start and end with a whole character.
+        tails = (list(prompt[-count:]) for count in range(_CONTEXT_TOKENS, 0, -1))
+        self._ids = next((ids for ids in tails if _BROKEN not in self._tokenizer.decode(ids)), [])
+        self._stream = fast and DecodeStream(self._ids or None, settings.skip_special_tokens)
         self._length = len(self._decoded())  # Of all the text that the stream has given.
         self._held = ""
 
     def add(self, token: int) -> str:
         """The text that can be sent now."""
         self._ids.append(token)
-        piece = self._stream.step(self._tokenizer, token) or ""
+        piece = self._next_piece(token)
         self._length += len(piece)
         text, stops = self._held + piece, self._settings.stop or ()
         if found := [(text.index(stop) + len(stop), -len(stop)) for stop in stops if stop in text]:
@@ -44,5 +48,14 @@ class TextStream:
         """What was held back, for a stop string or the rest of a character that never came."""
         return "" if self.has_stopped else self._held + self._decoded()[self._length :]
 
+    def _next_piece(self, token: int) -> str:
+        if self._stream:
+            try:
+                return self._stream.step(self._tokenizer, token) or ""
+            except Exception:  # The network has made bytes that are not UTF-8.
+                self._stream = None
+        return self._decoded().rstrip(_BROKEN)[self._length :]
+
     def _decoded(self) -> str:
-        return str(self._tokenizer.decode(self._ids, self._settings.skip_special_tokens))
+        skips = self._settings.skip_special_tokens
+        return str(self._tokenizer.decode(self._ids, skip_special_tokens=skips))

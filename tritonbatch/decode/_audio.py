@@ -1,8 +1,10 @@
-"""WAV, FLAC, MP3 and Ogg to mono samples at one rate, on a pool of threads."""
+"""Recordings to mono samples at one rate, by FFmpeg, on a pool of threads."""
 
 import contextlib
 import io
+import itertools
 import math
+import wave
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,10 +15,13 @@ from .._spec.declarations import Decoded
 from ._base import ParallelDecoder, require
 from ._text import base64_reader
 
-_FORMATS = ("WAV", "WAVEX", "RF64", "W64", "FLAC", "MP3", "OGG")
+# Other containers, such as playlists, may name files and URLs, which FFmpeg would then open.
+_CONTAINERS = "wav,w64,flac,mp3,ogg,matroska,mov,aac"
+_EXPECTED = "a WAV, FLAC, MP3, Ogg, WebM, M4A or AAC file"
+_JOINABLE = ("mp3", "aac")  # Where such files were joined there is a tag, which players skip.
 _RATES = range(1000, 768_001)  # Resampling from any other would take unbounded time or memory.
-_BLOCK_SAMPLES = 1 << 18
-_UNKNOWN_FRAMES = 1 << 62  # libsndfile reports at least this for a stream of unknown length.
+_BLOCK_SAMPLES = 1 << 15
+_UNMEASURED_SAMPLES = 1 << 24  # Decoding this many takes a moment. More are counted first.
 
 
 class _Audio(ParallelDecoder):
@@ -27,92 +32,143 @@ class _Audio(ParallelDecoder):
         super().__init__(self._read, max_bytes, self._example)
         self._rate = rate
         self._max_seconds = max_seconds
-        self._soundfile = require("soundfile", "soundfile")
+        self._av = require("av", "av")
         self._soxr = require("soxr", "soxr")
         self._from_base64 = base64_reader()
+        self._options = {
+            "format_whitelist": _CONTAINERS,
+            "protocol_whitelist": "none",
+            # Opening a file would otherwise decode its pictures, and seconds of its sound.
+            "codec_whitelist": "none",
+            "probesize": "32",
+            "max_probe_packets": "0",
+            "max_size": "16384",  # The bytes in a packet of a WAV file. The first is searched.
+        }
 
     def _example(self, words: str) -> bytes:
         file, count = io.BytesIO(), self._rate // 4 + 40 * len(words)
-        noise = np.random.default_rng(len(words)).uniform(-0.1, 0.1, count)
-        self._soundfile.write(file, noise, self._rate, format="WAV")
+        noise = np.random.default_rng(len(words)).integers(-3000, 3000, count, np.int16)
+        with wave.open(file, "wb") as sound:
+            sound.setparams((1, 2, self._rate, count, "NONE", ""))
+            sound.writeframes(noise.tobytes())
         return file.getvalue()
 
     def _decoded_bytes(self, item: bytes) -> int:
-        with contextlib.suppress(RequestError), self._opened(item) as sound:
-            return 4 * int(self._rate * min(sound.frames / sound.samplerate, self._max_seconds))
+        with contextlib.suppress(RequestError), self._opened(item) as file:
+            stated = file.duration / self._av.time_base if file.duration else math.inf
+            return 4 * int(self._rate * min(max(stated, 0), self._max_seconds))
         return 0  # Decoding will refuse it, and say why.
 
     @contextlib.contextmanager
     def _opened(self, item: bytes) -> Iterator[Any]:
         data = item
         with contextlib.suppress(RequestError):
-            if item[:64].isascii() and not item.startswith((b"RIFF", b"fLaC", b"ID3", b"OggS")):
+            if item[:64].isascii() and b"\0" not in item[:64]:
                 data = self._from_base64(item)
         try:
-            sound = self._soundfile.SoundFile(io.BytesIO(data))
-        except self._soundfile.SoundFileError:
-            raise RequestError(
-                f"got {len(item)} bytes that start with {item[:12]!r}, expected a WAV, FLAC, MP3 "
-                "or Ogg file, as raw bytes or base64"
-            ) from None
-        with sound:
-            if sound.format not in _FORMATS:
+            file = self._av.open(
+                io.BytesIO(data), "r", container_options=self._options, metadata_errors="ignore"
+            )
+        except (self._av.FFmpegError, OSError, ValueError):
+            found = f"{len(item)} bytes that start with {item[:12]!r}"
+            raise RequestError(f"got {found}, expected {_EXPECTED}, raw or in base64") from None
+        with file:
+            if not (file.streams.audio and file.streams.audio[0].codec_context):
                 raise RequestError(
-                    f"got a file of type {sound.format}, expected WAV, FLAC, MP3 or Ogg"
+                    f"got a file with no sound in a known codec, expected {_EXPECTED}"
                 )
-            if sound.samplerate not in _RATES:
-                raise RequestError(
-                    f"got {sound.samplerate} Hz, expected {_RATES[0]} to {_RATES[-1]}"
-                )
-            yield sound
+            try:
+                yield file
+            except (self._av.FFmpegError, OSError):
+                kind = file.format.name.upper()
+                raise RequestError(f"got a damaged {kind} file, expected a whole one") from None
 
     def _read(self, item: bytes) -> Decoded:
-        with self._opened(item) as sound:
-            if sound.frames < _UNKNOWN_FRAMES:
-                self._check_duration(sound.frames, sound.samplerate)
-            try:
-                samples = np.concatenate(list(self._blocks(sound)))
-            except self._soundfile.SoundFileError:
-                raise RequestError(
-                    f"got a damaged {sound.format} file, expected a whole one"
-                ) from None
-            note = {"rate": sound.samplerate, "channels": sound.channels}
+        blocks = [np.zeros(0, np.float32)]
+        note: dict[str, int] = {}
+        with self._opened(item) as file:
+            # Files that were joined may differ in their rate or their channels.
+            for (rate, channels, _), frames in itertools.groupby(self._frames(file, item), _form):
+                note = note or {"rate": rate, "channels": channels}
+                blocks += self._resampled(self._mixed(frames, channels), rate)
+            codec = file.streams.audio[0].codec_context
+            note = note or {"rate": codec.sample_rate, "channels": codec.channels}
+        samples = np.concatenate(blocks)
         if not np.isfinite(samples).all():
             raise RequestError("got samples that are infinite or not numbers, expected finite ones")
         return Decoded(samples, note)
 
-    def _check_duration(self, frames: int, rate: int) -> None:
-        if frames > self._max_seconds * rate:
-            raise RequestError(
-                f"got {frames / rate:.1f} seconds of sound, expected at most {self._max_seconds:g}"
-            )
+    def _frames(self, file: Any, item: bytes) -> Iterator[Any]:
+        """No header is believed. An invalid packet may only be a seam, or a file's cut-off end."""
+        stream, is_joinable = file.streams.audio[0], file.format.name in _JOINABLE
+        stream.codec_context.thread_count = 1
+        if is_flac := file.format.name == "flac":
+            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+        seconds, samples, invalid, next_sample = 0.0, 0, None, math.inf
+        for packet in file.demux(stream):
+            if invalid and packet.size and not is_joinable:
+                raise invalid
+            try:
+                frames = packet.decode()
+            except self._av.InvalidDataError as error:
+                frames, invalid = [], error
+            for frame in frames:
+                if is_flac and frame.pts is not None:  # FFmpeg passes over a damaged frame.
+                    if frame.pts > next_sample:
+                        raise RequestError("got a damaged FLAC file, expected a whole one")
+                    next_sample = frame.pts + frame.samples
+                if (rate := frame.sample_rate) not in _RATES:
+                    raise RequestError(f"got {rate} Hz, expected {_RATES[0]} to {_RATES[-1]}")
+                seconds += frame.samples / rate
+                before, samples = samples, samples + frame.samples
+                if seconds > self._max_seconds + 1e-6 or before < _UNMEASURED_SAMPLES <= samples:
+                    self._check_duration(item, seconds)
+                yield frame
+        if invalid and not samples:
+            raise invalid
 
-    def _blocks(self, sound: Any) -> Iterator[Any]:
-        """Mixes and resamples block by block, so only the result is ever whole in memory."""
-        resampler = None
-        if sound.samplerate != self._rate:
-            resampler = self._soxr.ResampleStream(sound.samplerate, self._rate, 1)
-        frames, size = 0, max(_BLOCK_SAMPLES // sound.channels, 1)
-        while True:
-            block = sound.read(size, "float32", always_2d=True).mean(axis=1)
-            frames += len(block)
-            self._check_duration(frames, sound.samplerate)  # A header may understate it.
-            yield resampler.resample_chunk(block, last=not len(block)) if resampler else block
-            if not len(block):
-                return
+    def _check_duration(self, item: bytes, decoded_seconds: float) -> None:
+        """Adds up the packets' durations, which is far quicker than decoding them."""
+        with self._opened(item) as file:
+            stream = file.streams.audio[0]
+            seconds = sum(packet.duration or 0 for packet in file.demux(stream)) * stream.time_base
+        # Packets also hold the encoder's lead-in, which is not part of the sound.
+        if seconds > self._max_seconds + 1 or decoded_seconds > self._max_seconds + 1e-6:
+            found = f"{max(float(seconds), decoded_seconds):.1f} seconds of sound"
+            raise RequestError(f"got {found}, expected at most {self._max_seconds:g}")
+
+    def _mixed(self, frames: Iterator[Any], channels: int) -> Iterator[Any]:
+        """Mixes block by block, so only the result is ever whole in memory."""
+        to_floats = self._av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES // channels)
+        shares = np.full(channels, 1 / channels, np.float32)
+        for frame in itertools.chain(frames, [None]):
+            for block in to_floats.resample(frame):
+                values = np.frombuffer(block.planes[0], np.float32, block.samples * channels)
+                yield values if channels == 1 else values.reshape(-1, channels) @ shares
+
+    def _resampled(self, blocks: Iterator[Any], rate: int) -> list[Any]:
+        if rate == self._rate:
+            return list(blocks)
+        stream = self._soxr.ResampleStream(rate, self._rate, 1)
+        end = np.zeros(0, np.float32)
+        return [*map(stream.resample_chunk, blocks), stream.resample_chunk(end, last=True)]
+
+
+def _form(frame: Any) -> tuple[int, int, str]:
+    return frame.sample_rate, frame.layout.nb_channels, frame.format.name + frame.layout.name
 
 
 def audio(
     rate: int = 16000, *, max_seconds: float = 3600, max_bytes: int = 256 << 20
 ) -> ParallelDecoder:
-    """A WAV, FLAC, MP3 or Ogg file, raw or in base64, as float32 mono samples from -1 to 1.
+    """A WAV, FLAC, MP3, Ogg, WebM, M4A or AAC file, raw or in base64, as float32 mono samples.
 
     Channels are averaged. The row's context gets the file's own `{"rate", "channels"}` under the
     input's name.
 
     Args:
         rate: Samples per second, to which every file is resampled.
-        max_seconds: A longer recording is refused on its header alone.
+        max_seconds: A longer recording is refused, whatever its header says.
         max_bytes: A longer file is refused.
     """
     if type(rate) is not int or rate not in _RATES:

@@ -3,11 +3,12 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from .._errors import ConfigError, RequestError
+from .._hub import model_file, model_json
 from .._spec.declarations import Window, Windows
 from .._spec.dtypes import is_count
 from ._base import Decoder, check_limits, require
@@ -16,19 +17,29 @@ from ._text import read_text
 _MOST_WINDOW_TOKENS = 1 << 22  # In all the windows of one text, however much they overlap.
 
 
-def _own_copy(given: Any) -> Any:
+def _own_copy(given: Any) -> tuple[Any, str]:
+    """The copy, and the side at which the tokenizer would cut a text."""
     kind = require("tokenizers", "'tokenizers<1'").Tokenizer
     if not hasattr(kind, "no_padding"):
         raise ImportError("tokenizers 1.0 has another API. Run: pip install 'tokenizers<1'")
-    if isinstance(given, str | os.PathLike):
-        path = Path(given, "tokenizer.json") if Path(given).is_dir() else Path(given)
-        return kind.from_file(str(path)) if path.is_file() else kind.from_pretrained(str(given))
-    fast = getattr(given, "backend_tokenizer", given)
-    if not isinstance(fast, kind):
-        raise ConfigError(f"got a {type(given).__name__}, expected a fast tokenizer or its name")
-    copy = kind.from_str(fast.to_str())
-    copy.encode_special_tokens = fast.encode_special_tokens
-    return copy
+    side = getattr(given, "truncation_side", None)
+    if not isinstance(given, str | os.PathLike):
+        fast = getattr(given, "backend_tokenizer", given)
+        if not isinstance(fast, kind):
+            raise ConfigError(
+                f"got a {type(given).__name__}, expected a fast tokenizer or its name"
+            )
+        copy = kind.from_str(fast.to_str())
+        copy.encode_special_tokens = fast.encode_special_tokens
+    elif Path(given).is_file():
+        copy = kind.from_file(str(given))
+    elif path := model_file(str(given), "tokenizer.json"):
+        copy = kind.from_file(str(path))
+        side = model_json(str(given), "tokenizer_config.json").get("truncation_side")
+    else:  # An older model has only a vocabulary, from which transformers builds the tokenizer.
+        loader = require("transformers", "transformers").AutoTokenizer
+        return _own_copy(loader.from_pretrained(given, trust_remote_code=False))
+    return copy, side or (copy.truncation or {}).get("direction", "right")
 
 
 @dataclass(frozen=True)
@@ -108,8 +119,12 @@ class _Tokens(Decoder):
         room = max_length - others
         if room <= stride:
             most = max_length - stride - 1
-            return RequestError(f"got {others} tokens beside this text, expected at most {most}")
-        starts = range(0, len(places) - stride, room - stride)
+            where = f", in '{self._after}' and special tokens" if self._after else ""
+            found = f"got {others} tokens beside this text{where}"
+            return RequestError(f"{found}, expected at most {most}")
+        # Beside a long first text, the overlap shrinks, so that the windows stay few.
+        step = max(room - stride, min(room, (max_length - stride) // 4))
+        starts = range(0, len(places) - (room - step), step)
         if len(starts) * max_length > _MOST_WINDOW_TOKENS:
             most = _MOST_WINDOW_TOKENS // max_length
             return RequestError(f"got a text of {len(starts)} windows, expected at most {most}")
@@ -121,7 +136,7 @@ def tokens(
     tokenizer: Any,
     *,
     max_length: int = 512,
-    truncate: bool = False,
+    truncate: bool | Literal["left", "right"] = False,
     add_special_tokens: bool = True,
     max_bytes: int = 1 << 20,
     after: str | None = None,
@@ -133,9 +148,10 @@ def tokens(
 
     Args:
         tokenizer: A fast tokenizer, a hub name, or the path of a tokenizer.json or of its folder.
-            Its own padding and truncation settings are not used, and it is not changed.
+            Its own padding and length are not used, and it is not changed.
         max_length: The most tokens in a text, special ones included.
-        truncate: Cut a longer text at its end. By default it is refused.
+        truncate: Cut a longer text: "right" keeps its start, "left" its end, and True does as the
+            tokenizer would. By default it is refused.
         add_special_tokens: As the tokenizer's own argument.
         max_bytes: A longer text is refused before it is tokenized.
         after: Encode pairs, whose first text is that of the input with this name. That input is
@@ -151,11 +167,13 @@ def tokens(
         raise ConfigError(
             f"stride is {stride!r}, expected a whole number below max_length, and no truncate=True"
         )
-    own = _own_copy(tokenizer)
+    if isinstance(truncate, str) and truncate not in ("left", "right"):
+        raise ConfigError(f'truncate is {truncate!r}, expected True, False, "left" or "right"')
+    own, side = _own_copy(tokenizer)
     own.no_padding()
     own.no_truncation()
     if truncate:
-        own.enable_truncation(max_length)
+        own.enable_truncation(max_length, direction=truncate if isinstance(truncate, str) else side)
     return _Tokens(
         own, _Settings(max_length, add_special_tokens, types, stride, offsets), after, max_bytes
     )

@@ -26,6 +26,10 @@ _REFUSALS = ("INVALID_ARG", "CANCELLED")
 _ADVICE = "The input was generated. If it is at fault, give samples of your own"
 
 
+class SamplesNeeded(AssertionError):
+    """The model seems to work, but not on generated input."""
+
+
 def assert_batched_equals_alone(
     model: LocalModel | str | os.PathLike[str],
     samples: Sequence[Sample] | str | os.PathLike[str] | None = None,
@@ -100,6 +104,12 @@ class Comparison:
             if longer := None if lengths else self._longer_lengths(faults):
                 sizes, trial = longer, self._generated(longer)
             if last := _fault_in(trial):
+                if sum(map(bool, self._axes)) > 1 and self._generated([1]).answers:
+                    raise SamplesNeeded(
+                        "the answers were not compared, since that needs a samples file. The model "
+                        "answers if each variable axis has size 1, so some input may hold a single "
+                        f"setting. On generated input, {first}"
+                    )
                 # The first input may be too short for the model, and the last too long.
                 faults = [first, last if longer else faults[-1]]
                 text = "\nWith much longer input, ".join(dict.fromkeys(faults))

@@ -19,10 +19,15 @@ from ._difference import difference, parts_of
 from ._interruption import interrupted
 from ._local import LocalModel, Request
 from ._sequences import as_sequences
-from ._variant import find_instance, in_one_call
+from ._variant import find_instance, in_one_call, stagger
 
 Sample = Mapping[str, Any] | Request
 
+_NOTABLE_PADDING = 0.05
+_ONE_STEP = (
+    "predict takes all rows to be at one step. Read each row's step from its own state or lengths, "
+    "not from row 0 or from a padded shape"
+)
 _PADS = (0, 1, -1, 2, 3, -100, 255, float("-inf"), float("inf"))
 
 
@@ -73,6 +78,21 @@ class Trial:
             raise AssertionError(f"{problem.text}.\nLikely cause: {self._cause(problem)}.")
         if self._instance and self._instance.engine.signature.options.allowed_lengths:
             self._compare_with_no_padding()
+        if self._takes_steps() and not self._model._config.sequences:
+            self._compare_at_different_steps()
+
+    def _takes_steps(self) -> bool:
+        return bool(self._instance and self._instance.engine.steps)
+
+    def _compare_at_different_steps(self) -> None:
+        for order in (list(self.answers), list(self.answers)[::-1]):
+            with in_one_call(self._model, {}, self._watch):
+                stagger(self._model)
+                self._model._whole_lists = True
+                results = self._execute([self._requests[number] for number in order])
+            if problem := next(filter(None, map(self._judge, order, results)), None):
+                found = f"when rows start at different times, {problem.text}"
+                raise AssertionError(f"{found}.\nLikely cause: {_ONE_STEP}.")
 
     def compare_interrupted(self) -> bool:
         """Returns whether the model can be paused at all."""
@@ -93,7 +113,7 @@ class Trial:
         """A Hugging Face network that `tb.unpadded` would suit, and the share of its work on
         these samples that is padding."""
         modeling = sys.modules.get("transformers.modeling_utils")
-        if not (self._instance and modeling):
+        if not (self._instance and modeling) or self._takes_steps():
             return None
         from .._networks.unpadded import could_be_unpadded, first_called
 
@@ -103,7 +123,8 @@ class Trial:
         if net is None or not stats.padding_elements or not could_be_unpadded(net):
             return None
         elements = stats.padding_elements + stats.real_elements
-        return type(net).__name__, stats.padding_elements / elements
+        share = stats.padding_elements / elements
+        return (type(net).__name__, share) if share >= _NOTABLE_PADDING else None
 
     def _compare_with_no_padding(self) -> None:
         """With `allowed_lengths` a request is padded even alone, so that answer proves nothing."""
@@ -184,12 +205,18 @@ class Trial:
         return None
 
     def _cause(self, problem: _Problem) -> str:
-        if any(self._judge(n, self._alone(self._requests[n])) for n in self.answers):
+        # The scheduler may cut one request's rows in another way each time, and here it cannot.
+        first, second = (
+            [self._in_one_call([self._requests[n]], {})[0] for n in self.answers] for _ in range(2)
+        )
+        pairs = (pair for pair in zip(first, second, strict=True) if isinstance(pair[1], dict))
+        if any(difference(*pair, self._tolerance) for pair in pairs):
             return "the model's answers vary by themselves. Call .eval(), and keep no state"
         if unpadded := self._each_with_a_twin():
             if unpadded.is_error:
                 return "the model expects a single row, as .item() or an `if` on a tensor does"
-            return "rows affect each other with no padding at all, as in a reduction over axis 0"
+            mixed = "rows affect each other with no padding at all, as in a reduction over axis 0"
+            return f"{mixed}, or {_ONE_STEP}" if self._takes_steps() else mixed
         for name, declared, fix in self._alternatives():
             with contextlib.suppress(ValueError):  # the type cannot hold that pad value
                 if not self._all_together({name: declared}):

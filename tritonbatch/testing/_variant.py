@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from .._engine.records import Rows
 from .._engine.stats import Stats
 from .._spec.declarations import Input
 from .._tensors.batch import Batch
@@ -68,3 +70,18 @@ def in_one_call(
     watched = dataclasses.replace(hooks, predict=predict)
     with _replaced(model, _UNCUT | settings, hooks=watched, inputs=inputs) as variant:
         yield variant.engine.stats
+
+
+def stagger(model: LocalModel) -> None:
+    """Within `in_one_call`, lets only one new row start at every second step."""
+    instance = find_instance(model)
+    assert instance and instance.engine.steps
+    steps: Any = instance.engine.steps
+    allow, turns = steps.allow, itertools.count()
+
+    def allow_late(waiting: list[Rows]) -> Any:
+        running = [rows for rows in waiting if rows.slot.is_running]
+        new = [rows for rows in waiting if not rows.slot.is_running]
+        return allow(running + new[: not running or next(turns) % 2])
+
+    steps.allow = allow_late

@@ -2,7 +2,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tritonbatch as tb
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # your model goes here, as a name or a folder
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class TritonPythonModel(tb.Generator):

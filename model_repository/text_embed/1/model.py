@@ -1,18 +1,23 @@
-import torch
+from torch.nn import functional
 from transformers import AutoModel
 
 import tritonbatch as tb
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_LENGTH = 256  # A longer text is cut.
 
 
 class TritonPythonModel(tb.Model):
     def load(self):
-        self.net = tb.optimized(AutoModel.from_pretrained(NAME).to(self.device).eval())
-        tokens = tb.decode.tokens(NAME, max_length=256, truncate=True)
-        self.inputs = {"text": tb.Input(decode=tokens, mask="mask")}
+        net = AutoModel.from_pretrained(NAME, dtype="float32")
+        self.net = tb.optimized(net.to(self.device))
+        tokens = tb.decode.tokens(NAME, max_length=MAX_LENGTH, truncate=True)
+        ids = (0, net.config.vocab_size - 1)
+        self.inputs = {"text": tb.Input(decode=tokens, mask="mask", bounds=ids)}
 
     def predict(self, batch):
-        hidden = self.net(batch["text"], batch["mask"]).last_hidden_state
-        total = batch["mask"][:, None].float() @ hidden  # sums the real tokens
-        return {"embedding": torch.nn.functional.normalize(total[:, 0])}
+        hidden = self.net(input_ids=batch["text"], attention_mask=batch["mask"]).last_hidden_state
+        mask = batch["mask"][..., None]
+        vectors = (hidden * mask).sum(1) / mask.sum(1)
+        vectors = functional.normalize(vectors)
+        return {"embedding": vectors}

@@ -11,7 +11,9 @@ SILENCE = 3e-4  # No sample of a window that is left out is louder than this, wh
 
 class TritonPythonModel(tb.Generator):
     def load(self):
-        self.net = WhisperForConditionalGeneration.from_pretrained(NAME).to(self.device)
+        self.net = WhisperForConditionalGeneration.from_pretrained(NAME, dtype="float32").to(
+            self.device
+        )
         self.tokenizer = WhisperProcessor.from_pretrained(NAME)
 
     def fan_out(self, row):

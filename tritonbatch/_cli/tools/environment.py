@@ -17,7 +17,7 @@ _BASE_BYTES = 1 << 20  # what Triton reserves for each instance at first
 def report(config: ModelConfig, instances: int, length: int = 512) -> Iterator[tuple[str, str]]:
     """`(verdict, text)` pairs, where the verdict is "ok", "warning" or "error".
 
-    `length` is assumed for every variable axis, and as the bytes of a BYTES element.
+    `length` is assumed for one variable axis of each tensor, or as the bytes of a BYTES element.
     """
     yield _numpy(config)
     built = importlib.util.find_spec("tritonbatch._device_kernel") is not None
@@ -42,13 +42,14 @@ def _shared_memory(config: ModelConfig, instances: int, length: int) -> tuple[st
     """A whole batch's inputs and outputs lie in /dev/shm at once."""
     tensors = (*config.inputs.values(), *config.outputs.values())
     row = sum(
-        math.prod(length if size < 0 else size for size in tensor.dims)
-        * (length if tensor.dtype is BYTES else tensor.dtype.storage.itemsize)
+        math.prod(size for size in tensor.dims if size > 0)
+        * (length if -1 in tensor.dims or tensor.dtype is BYTES else 1)
+        * (1 if tensor.dtype is BYTES else tensor.dtype.storage.itemsize)
         for tensor in tensors
     )
     needed = instances * (_BASE_BYTES + row * max(config.max_batch_size, 1))
     free = shutil.disk_usage("/dev/shm").free
-    text = f"shared memory: full batches need about {needed / 2**20:.0f} MiB"
+    text = f"shared memory: full batches need at least {needed / 2**20:.0f} MiB"
     if any(-1 in tensor.dims or tensor.dtype is BYTES for tensor in tensors):
         text += f" at a length of {length}"
     text += f", and /dev/shm has {free / 2**20:.0f} MiB free"

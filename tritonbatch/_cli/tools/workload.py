@@ -14,20 +14,28 @@ if TYPE_CHECKING:
 DEFAULT_LENGTHS = "lognormal:3.2,1.0,3,256"
 
 
+def own_samples(folder: Path) -> Path | None:
+    """The samples file that lies beside a model's config, as `new --from` leaves one."""
+    return path if (path := folder / "samples.jsonl").is_file() else None
+
+
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--lengths",
-        default=DEFAULT_LENGTHS,
         help="sizes of generated input: N, uniform:LOW,HIGH or lognormal:MEAN,SIGMA,LOW,HIGH "
-        "(default: %(default)s)",
+        f"(default: {DEFAULT_LENGTHS}, unless the model's folder has a samples.jsonl)",
     )
     source.add_argument("--samples", type=Path, metavar="PATH", help="real input, as for `check`")
 
 
-def check_input_flags(options: argparse.Namespace) -> None:
+def check_input_flags(options: argparse.Namespace, folder: Path | None) -> None:
+    """Also fills in their defaults, for the model in this folder."""
     from ...testing._samples import draw_lengths
 
+    if folder and not (options.samples or options.lengths):
+        options.samples = own_samples(folder)
+    options.lengths = options.lengths or DEFAULT_LENGTHS
     draw_lengths(options.lengths, 1)
     if options.samples and not options.samples.exists():
         raise ToolError(f"there is no {options.samples}")
