@@ -192,9 +192,9 @@ def library_share(home: Path) -> Figure:
         is_full.append(len(arguments["input_ids"]) == 8)
         return result
 
-    def write(step: Step, *given: Any) -> Any:
+    def write(step: Step, *given: Any, **more: Any) -> Any:
         started = time.perf_counter()
-        result = update(step, *given)
+        result = update(step, *given, **more)
         in_network[-1] -= time.perf_counter() - started
         return result
 

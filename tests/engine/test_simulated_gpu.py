@@ -126,8 +126,10 @@ def test_no_pinned_buffer_is_freed_once_the_context_is_dead(gpu, survives):
         require_context()
 
     channel.require_context = failing
-    for result in (*model.execute([{"x": ramp(3, 2)}] * 2), *model.execute([{"x": [1, 2]}])):
-        failed(result, "UNAVAILABLE", "fatal")
+    results = model.execute([{"x": ramp(3, 2)}] * 2)
+    assert "INTERNAL" in [each.code for each in results]
+    assert all("fatal" in each.message for each in results)
+    failed(model.execute([{"x": [1, 2]}])[0], "UNAVAILABLE", "fatal")
     assert not model.model.is_ready()
     model.close()
     gc.collect()

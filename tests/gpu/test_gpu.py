@@ -179,8 +179,8 @@ from test_gpu import model, rows_of
 table = torch.zeros(5, device="cuda", dtype=torch.int64)
 execute = model("cuda", lambda batch: {"y": table[batch["x"]]}, max_rows=2)
 assert not execute.engine.device.is_lost(RuntimeError("CUDA error: device-side assert triggered"))
-print({answer.code for _ in range(2) for answer in execute(rows_of(40)[5:])})
+print(sorted({answer.code for _ in range(2) for answer in execute(rows_of(40)[5:])}))
 """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     ran = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
-    assert (ran.returncode, b"{'UNAVAILABLE'}" in ran.stdout) == (0, True), ran.stderr
+    assert (ran.returncode, b"['INTERNAL', 'UNAVAILABLE']" in ran.stdout) == (0, True), ran.stderr

@@ -20,6 +20,8 @@ def check(self, request):
     note({}, first=int(request["x"][0, 0]), **request.parameters)
 def predict(self, batch):
     time.sleep(0.005)
+    if (batch["x"] == -999).any():
+        raise RuntimeError("CUDA error: device-side assert triggered")
     if (batch["x"] < 0).any():
         wait_for("go")
     y = batch["x"] + batch["n"][:, None] + batch.parameters.get("add", 0)

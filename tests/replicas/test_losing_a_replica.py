@@ -116,3 +116,16 @@ def test_a_sequence_or_stream_of_a_killed_replica_fails_and_never_starts_over(fl
                 broken += 1
             assert found == list(range(300, 300 - len(found), -1))
         assert 0 < broken < 4
+
+
+def test_a_request_that_kills_a_cuda_context_is_not_sent_on(fleet, protocol, scheduler):
+    notes = [fleet.folder / name / scheduler / "calls" for name in fleet.replicas]
+    for each in notes:
+        each.write_text("")
+    with (
+        fleet.client(protocol, scheduler, retries=4) as client,
+        pytest.raises(InferenceError) as died,
+    ):
+        client.infer({"x": [[-999]]})
+    assert (died.value.code, "fatal" in died.value.message) == ("INTERNAL", True)
+    assert sum(each.read_text().count("-999") for each in notes) == 1

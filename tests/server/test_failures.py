@@ -90,7 +90,7 @@ def test_retries_can_be_switched_off_in_the_config(local):
 def test_a_dead_cuda_context_is_fatal_and_not_retried(deploy):
     model = fussy(deploy)
     for result in send(model, 1, 16, 2):
-        failed(result, "UNAVAILABLE", "fatal", "CUDA")
+        failed(result, "INTERNAL", "fatal", "CUDA")
     assert len(model.calls()) == 1
 
 

@@ -133,12 +133,13 @@ class Isolator:
                 )
 
     def _fatal(self, error: BaseException) -> Failure | None:
-        """Logs it, and gives the failure for all, if the error has killed the CUDA context."""
+        """If the error has killed the CUDA context, logs it and gives this call's failure."""
         if isinstance(error, RequestError | ForwardedError) or not self._device.is_lost(error):
             return None
         self.dead = self._device.abandon()
         self._log.error(f"{FATAL.message}\n{traceback.format_exc()}")
-        return FATAL
+        # Clients repeat what is UNAVAILABLE, and this call would kill the next replica too.
+        return Failure("INTERNAL", FATAL.message)
 
     def _explain(self, stage: str, error: BaseException, rows: list[Rows] | None = None) -> Failure:
         """What a client may read. An exception's text may hold paths, or another client's data."""

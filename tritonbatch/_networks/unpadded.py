@@ -149,6 +149,8 @@ class UnpaddedForward:
         return self.methods[key]
 
     def warn_once(self, reason: str) -> None:
+        if current.plain:  # The call is one of the library's own trials.
+            return
         token = object()
         if self._warnings.setdefault(reason, token) is token:  # This is atomic among threads.
             _warn(self.original, reason)
