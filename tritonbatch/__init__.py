@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from . import _log  # noqa: F401 (Inside Triton, this sets up the log and the text encoding.)
 from ._errors import RequestError
 from ._spec.declarations import Input, Output, State
 from ._spec.options import Options

@@ -1,6 +1,9 @@
 """The log for what the library decides or warns of, wherever no host is at hand to take it."""
 
+import contextlib
 import importlib
+import io
+import locale
 import logging
 import sys
 
@@ -21,7 +24,19 @@ class _ToTriton(logging.Handler):
         write(printable(f"tritonbatch: {record.getMessage()}"))
 
 
+def _use_utf_8() -> None:
+    """Triton may start Python in the ASCII locale, where reading or printing any other text fails.
+    It also holds back what a model prints, since its output is no terminal."""
+    if locale.setlocale(locale.LC_CTYPE) == "C":
+        with contextlib.suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+
+
 if IS_INSIDE_TRITON:
+    _use_utf_8()
     log.addHandler(_ToTriton())
     log.setLevel(logging.INFO)
     log.propagate = False

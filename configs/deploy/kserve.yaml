@@ -17,9 +17,10 @@ spec:
     containers:
       - name: kserve-container
         # Build it from the Dockerfile beside this file.
-        image: registry.example.com/triton-with-batching:24.10
-        command: [tritonserver]
+        image: registry.example.com/triton-with-batching:26.07
+        # With `command`, NVIDIA's entrypoint would be skipped, and that sets up the GPU's driver.
         args:
+          - tritonserver
           - --model-repository=/mnt/models
           - --http-port=8080
           - --grpc-port=9000
@@ -34,16 +35,31 @@ spec:
         ports:
           # For gRPC, put this in its place: {name: h2c, containerPort: 9000, protocol: TCP}
           - {name: http1, containerPort: 8080, protocol: TCP}
+        # The models may take ten minutes to load.
+        startupProbe:
+          httpGet: {path: /v2/health/ready, port: 8080}
+          periodSeconds: 5
+          timeoutSeconds: 10
+          failureThreshold: 120
+        # A model on a GPU answers a probe only when it gets the GIL, so the timeouts are long.
         readinessProbe:
           httpGet: {path: /v2/health/ready, port: 8080}
           periodSeconds: 2
+          timeoutSeconds: 10
+        # A replica with a dead CUDA context is still "live". From Triton 26.04 on it is not "ready".
+        livenessProbe:
+          httpGet: {path: /v2/health/ready, port: 8080}
+          periodSeconds: 10
+          timeoutSeconds: 10
+          failureThreshold: 3
         lifecycle:
           # Requests still arrive for a moment after a pod is told to stop.
           preStop:
             exec: {command: [sleep, "5"]}
         resources:
           requests: {cpu: "4", memory: 8Gi}
-          limits: {cpu: "4", memory: 8Gi}
+          # Remove the GPU for models with KIND_CPU.
+          limits: {cpu: "4", memory: 8Gi, nvidia.com/gpu: "1"}
         volumeMounts:
           - {name: shared-memory, mountPath: /dev/shm}
     volumes:

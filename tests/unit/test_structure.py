@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "_hub": set(),
     "_networks": {"_current", "_layers", "_log"},
     "_plan": CORE,
-    "_tensors": {*CORE, "_device_kernel"},
+    "_tensors": {*CORE, "_device_kernel", "_log"},
     "_engine": {*CORE, "_current", "_log", "_plan", "_tensors"},
     "_stepping": {*CORE, "_plan", "_tensors", "_engine"},
     "_generation": {
@@ -60,7 +60,7 @@ MAY_IMPORT = {
     },
     "_cli": {*CORE, "_hub", "_strategy", "client", "testing"},
     "__main__": {"_cli"},
-    "__init__": {*CORE, "_networks", "_tensors", "decode", "hosts"},
+    "__init__": {*CORE, "_log", "_networks", "_tensors", "decode", "hosts"},
 }
 MAY_IMPORT_TORCH = {"_tensors.pytorch", "_tensors.cuda"}
 MODULES = {

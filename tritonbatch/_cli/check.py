@@ -159,6 +159,7 @@ class _Check:
                 compare = Comparison(model, self.options.tolerance, report)
                 given = compare.on_samples(samples) if samples else compare.on_generated(lengths)
                 avoidable = compare.trial.padding_to_skip()
+                unbounded = compare.trial.unbounded_ids()
         except SamplesNeeded as error:
             self.say("warning", f"{error}\nGive one with --samples")
         except (Exception, SystemExit) as error:
@@ -178,6 +179,12 @@ class _Check:
                 print(
                     f"note: in one call of these samples, {avoidable[1]:.0%} of the work of "
                     f"{avoidable[0]} is padding. To save it, write: self.net = tb.optimized(...)"
+                )
+            for name, most in unbounded.items():
+                self.say(
+                    "warning",
+                    f"the model fails if input '{name}' holds an id above {most}. On a GPU that "
+                    f"kills the CUDA context. Add to its tb.Input: bounds=(0, {most})",
                 )
             for gap in compare.gaps:
                 self.say("warning", logged_error(gap, "\n".join(log.errors))[0])

@@ -14,8 +14,28 @@ from pathlib import Path
 from .._errors import ToolError
 from .tools.server import Server, unescaped
 
-_RECORD = re.compile(r"([IWE])\d{4} \S+ \d+ \S+\] ")
-_HARMLESS = re.compile(r"CUDA|Cuda|cuda|NVML|DCGM|pinned system memory")
+_RECORD = re.compile(r"([IWE])\d{4} \S+ \d+ (\S+)\] ")
+_NO_GPU = re.compile(r"CUDA|Cuda|cuda|NVML|DCGM|pinned system memory")
+_TRITON_S_OWN = re.compile(r"(Error: Failed to initialize NVML|error: creating server|Signal \()")
+
+
+class _Echo:
+    """Shows the server's log. While it starts, Triton prints pages of tables and complains if there
+    is no GPU, so until then this shows only other warnings and what the models write."""
+
+    def __init__(self, shows_all: bool) -> None:
+        self.shows_all = shows_all
+        self._is_in_table = False
+
+    def __call__(self, line: str) -> None:
+        if record := _RECORD.match(line):
+            self._is_in_table = not line[record.end() :].strip()
+            is_shown = ".py:" in record[2] or (record[1] == "W" and not _NO_GPU.search(line))
+        else:
+            self._is_in_table &= line[0] in "+|"
+            is_shown = bool(line.strip()) and not (self._is_in_table or _TRITON_S_OWN.match(line))
+        if is_shown or self.shows_all:
+            print(unescaped(line) if record else line, end="", file=sys.stderr, flush=True)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,20 +48,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    ready = False
-    verbose = options.verbose or any(flag.startswith("--log-verbose") for flag in options.flags)
-
-    def echo(line: str) -> None:
-        record = _RECORD.match(line)
-        # While it starts, Triton prints pages of tables, and complains if there is no GPU.
-        notable = record and record[1] == "W" and not _HARMLESS.search(line)
-        if ready or verbose or notable or (record and "tritonbatch: " in line):
-            print(unescaped(line), end="", file=sys.stderr, flush=True)
-
+    echo = _Echo(options.verbose or any(flag.startswith("--log-verbose") for flag in options.flags))
     ports = (options.http_port, options.grpc_port, options.metrics_port)
     print(f"Loading the models in {options.repository} ...", file=sys.stderr, flush=True)
     with Server(options.repository, ports, options.flags, echo, supply_strategy=True) as server:
-        ready = True
+        echo.shows_all = True
         with contextlib.suppress(KeyboardInterrupt):
             urls = f"{server.url('http')}, {server.url('grpc')}, {server.url('metrics')}/metrics"
             print(f"Ready: {urls}. Ctrl-C stops it.", flush=True)

@@ -7,10 +7,10 @@ best again, and prints the lines to change in the config. Run it on the machine 
 """
 
 import argparse
+import contextlib
 import difflib
 import math
 import os
-import re
 import statistics
 import sys
 import time
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .tools.search import Point, Search
 
 _SEARCH_SHARE = 0.75  # The rest of the time limit is for measuring the best again.
+_CLOSING_SECONDS = 2  # For stopping the server and drawing the plot.
 _FIRST_CALLERS = 8  # A slow model starts with fewer.
 
 
@@ -68,15 +69,13 @@ def choices_for(config: "ConfigFile", rig: "Rig", p95_ms: float) -> list[list[di
 
     kinds = {group.get("kind") for group in config.config.get("instance_group", ())}
     on_gpu = "KIND_GPU" in kinds or ("KIND_CPU" not in kinds and Path("/dev/nvidiactl").exists())
-    sources = (each.read_bytes() for each in config.path.parent.glob("[0-9]*/*.py"))
-    takes_numpy = any(re.search(rb"""arrays\s*=\s*["']numpy""", each) for each in sources)
     arrays = [array for request in rig.requests for array in request.values()]
     # What a file or a text decodes to cannot be told from the samples.
     is_raw = any(array.dtype in (object, "uint8") for array in arrays)
     return choices(
         config.config,
         p95_ms,
-        0 if on_gpu or takes_numpy else _cores(),
+        0 if on_gpu else _cores(),
         0 if is_raw else max(math.prod(array.shape[1:]) for array in arrays),
         any(map(imports_tritonbatch, strategy.version_folders(config.path.parent))),
         max(len(array) for array in arrays if array.ndim)
@@ -109,14 +108,18 @@ def tune(
         return time.monotonic() - started + reserve < time_limit
 
     durations: list[float] = []
+    rig.deadline = started + time_limit - _CLOSING_SECONDS
     load_seconds = time.monotonic() - started
     seconds, share, loads_to_come = probe_seconds(p95_ms, time_limit), _SEARCH_SHARE, 3
     search, today = Search(measure, p95_ms, has_time), Setting.of(config.text)
     with tqdm(total=time_limit, bar_format="{elapsed} |{bar:20}| {desc}", leave=False) as bar:
-        callers = min(max(int(p95_ms / rig.latency_alone_ms()), 1), _FIRST_CALLERS)
-        first = search.best_of(today, callers, probes=4)
+        first = None
+        with contextlib.suppress(TimeoutError):
+            callers = min(max(int(p95_ms / rig.latency_alone_ms()), 1), _FIRST_CALLERS)
+            first = search.best_of(today, callers, probes=4)
         if first is None:
-            raise ToolError(rig.problems[today])
+            too_slow = f"the model was not measured within {time_limit:g} s. Raise --time-limit"
+            raise ToolError(rig.problems.get(today, too_slow))
         found = search.climb(first, choices_for(config, rig, p95_ms))
         # What is reported comes from longer measurements.
         seconds, share, loads_to_come = 3 * seconds, 1, 1
@@ -167,7 +170,7 @@ def run(options: argparse.Namespace) -> int:
         raise ToolError(f"{config.path}: {finding.problem}")
     if "ensemble_scheduling" in config.config:
         raise ToolError("an ensemble has no settings of its own. Tune each of its steps")
-    perf_analyzer.find()
+    perf_analyzer.find()  # A first download is not part of the time limit.
     options.output.mkdir(parents=True, exist_ok=True)
     print("Starting Triton ...", file=sys.stderr)
     started = time.monotonic()

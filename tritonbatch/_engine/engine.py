@@ -10,6 +10,7 @@ from .._current import current
 from .._log import log as library_log
 from .._plan.planner import Planner
 from .._tensors.placement import open_device
+from .._tensors.threads import limit_threads
 from .admission import Admission
 from .assembler import Assembler
 from .cancellation import find_cancelled
@@ -39,9 +40,8 @@ class Engine:
         self.stats = stats = Stats()
         options, hooks = signature.options, definition.hooks
         self.planner = Planner(options, signature.config.max_batch_size)
-        self.device = device = open_device(
-            definition.device, self.log.warning, options.arrays, options.torch_threads
-        )
+        limit_threads(options)
+        self.device = device = open_device(definition.device, self.log.warning, options.arrays)
         if signature.pads and not options.allowed_lengths:
             device.expect_ragged_shapes()
         self.isolator = isolator = Isolator(options, device, self.log, stats)

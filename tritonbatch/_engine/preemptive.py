@@ -17,6 +17,7 @@ from .._errors import Failure
 from .._plan.backlog import Backlog
 from .._plan.pauses import Pauses
 from .._tensors.arrays import size_of
+from .._tensors.threads import limit_threads
 from .engine import Engine
 from .records import Call, Outcome, Paused, Reply, Request, Rows, StageCall, failures
 from .scheduler import Scheduler
@@ -46,7 +47,7 @@ class Preemptive:
         # Work that interrupts a call starts with fresh autograd, autocast and context settings on
         # these threads, and leaves those of the paused call alone.
         self._interrupting: dict[int, ThreadPoolExecutor] = defaultdict(
-            lambda: ThreadPoolExecutor(1)
+            lambda: ThreadPoolExecutor(1, initializer=limit_threads, initargs=(options,))
         )
         self._decoding: dict[int, threading.Thread] = {}
         self._worker = self._start_thread(self._next_call)
@@ -121,6 +122,7 @@ class Preemptive:
 
     def _start_thread(self, choose: _Choose) -> threading.Thread:
         def work() -> None:
+            limit_threads(self._options)
             while not self._closed:
                 seen = self._changes
                 self._run(choose)

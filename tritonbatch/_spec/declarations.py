@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from .._errors import ConfigError
-from .dtypes import dtype_of, is_count
+from .dtypes import BYTES, dtype_of, is_count
 
 
 class Decoded(NamedTuple):
@@ -69,6 +69,7 @@ class Input:
         pad: The fill value. For BYTES the default means the empty string.
         side: Where the padding goes.
         mask: Name of an added bool tensor, rows by variable axes, true on real data.
+        mask_dtype: Another type for that mask, such as "int64".
         lengths: Name of an added int64 tensor: `[rows]`, or `[rows, k]` for k variable axes.
         bounds: The least and the greatest value that a request may send.
         default: The value of an optional input that was left out.
@@ -98,6 +99,7 @@ class Input:
     min_length: int = 0
     max_length: int | None = None
     ragged: bool | None = None
+    mask_dtype: Any = None
     _key: str = field(init=False, repr=False)  # equal for declarations that collate alike
 
     def __post_init__(self) -> None:
@@ -121,15 +123,14 @@ class Input:
             raise ConfigError("Input: a packed input has no padding; remove mask= and side=")
         if self.decode is not None and not callable(self.decode):
             raise ConfigError(f"Input: decode is {self.decode!r}, expected tb.decode.text(), say")
-        if self.dtype is not None:
-            try:
-                dtype_of(self.dtype)
-            except TypeError as error:
-                raise ConfigError(f"Input {error}") from None
+        try:
+            types = [each is None or dtype_of(each) for each in (self.dtype, self.mask_dtype)]
+        except TypeError as error:
+            raise ConfigError(f"Input {error}") from None
+        if self.mask_dtype is not None and (not self.mask or types[1] is BYTES):
+            raise ConfigError('Input: mask_dtype= goes with mask=, and is a type such as "int64"')
         key = (self.pad, self.side, self.mask, self.lengths, self.bounds, self.packed, self.dims)
-        object.__setattr__(
-            self, "_key", repr((key, self.dtype, least, most, self.ragged, self.trim))
-        )
+        object.__setattr__(self, "_key", repr((key, types, least, most, self.ragged, self.trim)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

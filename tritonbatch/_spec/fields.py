@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._errors import ConfigError
 from .config import matches
 from .declarations import Input, Output
-from .dtypes import BOOL, BYTES, INT32, INT64, DType
+from .dtypes import BOOL, BYTES, INT32, INT64, DType, dtype_of
 
 
 def variable_axes(dims: Sequence[int]) -> tuple[int, ...]:
@@ -65,6 +65,11 @@ class InputField:
     @cached_property
     def pad(self) -> NDArray[Any]:
         return pad_element(f"input '{self.name}'", self.dtype, self.declared.pad)
+
+    @cached_property
+    def mask_dtype(self) -> DType:
+        """The type in which the model gets the mask. The kernel always makes it as BOOL."""
+        return BOOL if self.declared.mask_dtype is None else dtype_of(self.declared.mask_dtype)
 
     @cached_property
     def companions(self) -> list[tuple[str, str, DType]]:
@@ -125,6 +130,7 @@ def find_ties(fields: Sequence[InputField]) -> list[int]:
             owner, owner_role = owners.setdefault(name, (index, role))
             other = fields[owner]
             alike = (len(other.axes), other.declared.side) == (len(field.axes), field.declared.side)
+            alike &= role != "mask" or other.mask_dtype is field.mask_dtype
             if name in names or owner_role != role or not alike:
                 raise ConfigError(
                     f"input '{field.name}' has {role}='{name}', but the batch already holds a "

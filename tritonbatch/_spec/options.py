@@ -32,6 +32,7 @@ def _or_none(rule: _Rule) -> _Rule:
 
 
 _COUNT = _Rule("a whole number from 1 up", lambda value: is_count(value) and value < 2**63, int)
+_THREADS = _Rule("a whole number from 1 to 1024", lambda v: is_count(v) and v <= 1024, int)
 _SIZES = _Rule(
     "whole numbers from 1 up, such as 8, 16, 32",
     lambda value: isinstance(value, tuple) and all(map(_COUNT.accepts, value)),
@@ -78,9 +79,8 @@ _RULES = {
     "max_steps": _COUNT,
     "max_state_bytes": _COUNT,
     "prefix_cache": _SWITCH,
-    "torch_threads": _or_none(
-        _Rule("a whole number from 1 to 1024", lambda v: is_count(v) and v <= 1024, int)
-    ),
+    "instance_threads": _or_none(_THREADS),
+    "torch_threads": _or_none(_THREADS),
 }
 OPTION_NAMES = tuple(name for name in _RULES if name != "until")  # That one belongs to the code.
 # A config may use these keys for settings of the model's own, so only a valid value is an option.
@@ -118,7 +118,8 @@ class Options:
         max_steps: The most steps that a row takes.
         max_state_bytes: The memory for state. Beyond it, rows wait and new sequences are refused.
         prefix_cache: Whether a `tb.Generator` computes a prefix that prompts share only once.
-        torch_threads: The threads that torch uses in each instance. The default is torch's own.
+        instance_threads: The threads of torch, BLAS, OpenMP and ONNX Runtime in each instance.
+        torch_threads: The same for torch alone. `instance_threads` wins over it.
     """
 
     plan: Literal["auto", "single"] = "auto"
@@ -144,6 +145,7 @@ class Options:
     max_state_bytes: int = 1 << 30
     torch_threads: int | None = None
     prefix_cache: bool = True
+    instance_threads: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("group_by", "allowed_rows", "allowed_lengths"):

@@ -145,6 +145,11 @@ def cast(array: Array, dtype: DType) -> Array:
         least, most = (array.min(), array.max()) if on_host else torch_module().extremes([array])[0]
         if int(least) < low or int(most) > high:
             raise ValueError(f"holds {found.name} values that do not fit {dtype.name}")
+    return converted(array, dtype)
+
+
+def converted(array: Array, dtype: DType) -> Array:
+    """As `cast`, for values that are known to fit."""
     if not isinstance(array, np.ndarray):
         return array.to(torch_module().TORCH_DTYPES[dtype])
     with np.errstate(over="ignore"):

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _kernel
-from .._spec.dtypes import BF16, BYTES, DType
+from .._spec.dtypes import BF16, BOOL, BYTES, DType
 from .._spec.fields import InputField, find_ties
-from .arrays import Array
+from .arrays import Array, converted
 from .batch import Batch
 
 Inputs = Mapping[str, Any]  # One request's tensors, or those of some of its rows.
@@ -57,6 +57,11 @@ class Layout:
         ragged = (field.ragged for field in fields for _ in field.axes)
         self.exact_axes = [index for index, padded in enumerate(ragged) if not padded]
         self._names = [name for name, _ in self.tensors]
+        self._mask_types = {
+            str(each.declared.mask): each.mask_dtype
+            for each in fields
+            if each.mask_dtype is not BOOL
+        }
         self.limited = [f for f in fields if f.declared.min_length or f.declared.max_length]
         self.has_objects = any(field.dtype is BYTES for field in fields)
         self._plain = not any(field.dtype in (BF16, BYTES) for field in fields)
@@ -98,6 +103,8 @@ class Layout:
 
     def batch(self, tensors: Any, shapes: list[NDArray[Any]]) -> Batch:
         batch = Batch(tensors)
+        for name, dtype in self._mask_types.items():
+            batch[name] = converted(batch[name], dtype)
         batch._layout = self
         batch._shapes = shapes
         return batch
@@ -105,7 +112,8 @@ class Layout:
 
 def _extent(field: InputField) -> tuple[int, int, int, bool]:
     fixed = math.prod(size for size in field.dims if size >= 0)
-    size = fixed * field.dtype.storage.itemsize + bool(field.declared.mask)
+    mask_size = field.mask_dtype.storage.itemsize if field.declared.mask else 0
+    size = fixed * field.dtype.storage.itemsize + mask_size
     return fixed, len(field.axes), size, bool(field.declared.packed)
 
 

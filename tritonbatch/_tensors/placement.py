@@ -7,13 +7,9 @@ from .arrays import torch_module
 from .device import Device, TorchDevice
 
 
-def open_device(
-    name: Any, warn: Callable[[str], None], arrays: str = "torch", threads: int | None = None
-) -> Device:
+def open_device(name: Any, warn: Callable[[str], None], arrays: str = "torch") -> Device:
     if arrays == "numpy":
         return Device(name)  # Its batches are on the host, wherever the model computes.
-    if threads:
-        torch_module().set_threads(threads)
     device = torch_module().check_device(name)
     if device.type == "cpu":
         return TorchDevice(device)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import _kernel
 from .._errors import ConfigError, OutputError
+from .._log import IS_INSIDE_TRITON, log
 from .._spec.declarations import Input, Output
 from .._spec.dtypes import BYTES, DTYPES, dtype_of
 from .._spec.fields import InputField, OutputField
@@ -110,7 +111,7 @@ def split(
 
 @functools.cache
 def _device(device: Any) -> Device:
-    return open_device(device, warnings.warn)
+    return open_device(device, log.warning if IS_INSIDE_TRITON else warnings.warn)
 
 
 def _layout(requests: list[Any], inputs: Mapping[str, Input] | None) -> Layout:

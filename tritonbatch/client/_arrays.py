@@ -58,6 +58,10 @@ def _typed(tensor: TensorConfig, value: Any) -> NDArray[Any]:
     ):
         raise _Uneven("has rows of different lengths")
     if dtype is BYTES:
+        if any(isinstance(item, Mapping) for item in array.flat):
+            raise TypeError(
+                "holds a dict, expected bytes or str. Send JSON as text: json.dumps(...)"
+            )
         try:
             return to_bytes(array)
         except UnicodeError:

@@ -20,16 +20,19 @@ from ._protocols import (
     is_final,
     timed_out,
 )
+from ._retrying import Call
 from ._sequence import AsyncSequence, as_one_answer
-from ._settings import CONFIG_SECONDS, STALE_CONFIG_CODE, Priority, Settings
+from ._settings import CONFIG_SECONDS, Priority, Settings
 
 
 class AsyncClient(Settings):
     """`Client` for asyncio. It connects, and reads the model's config, on the first call."""
 
+    _retrying_class = tenacity.AsyncRetrying
+    _config: ModelConfig
+
     def _setup(self) -> None:
         self._client: Any = None
-        self._config: ModelConfig | None = None
 
     async def infer(
         self,
@@ -41,19 +44,11 @@ class AsyncClient(Settings):
         outputs: Sequence[str] | None = None,
     ) -> Any:
         """As `Client.infer`. Over gRPC, cancelling the task cancels its requests."""
-        config = self._config or await self._fetch_config()
-        call = (inputs, priority, timeout, parameters, outputs)
-        try:
-            return await self._infer(config, call)
-        except InferenceError as error:
-            if error.code == "UNAVAILABLE":
-                self._config = None  # The server may come back with another.
-            if error.code == STALE_CONFIG_CODE:
-                with contextlib.suppress(InferenceError):
-                    await self._fetch_config()
-            if error.code != STALE_CONFIG_CODE or self._config in (config, None):
-                raise
-        return await self._infer(self._config or config, call)
+        call = Call(self._retries)
+        while True:
+            with call.attempt():
+                config = call.under(await self._current_config())
+                return await self._infer(config, (inputs, priority, timeout, parameters, outputs))
 
     async def stream(
         self,
@@ -65,7 +60,7 @@ class AsyncClient(Settings):
         outputs: Sequence[str] | None = None,
     ) -> AsyncIterator[dict[str, Any]]:
         """As `Client.stream`, for `async for`. Closing it, or its task, cancels the request."""
-        config = self._config or await self._fetch_config()
+        config = await self._current_config()
         if not config.decoupled:
             yield await self.infer(
                 inputs, priority, timeout=timeout, parameters=parameters, outputs=outputs
@@ -73,8 +68,7 @@ class AsyncClient(Settings):
             return
         message = self._stream_message(config, inputs, priority, timeout, parameters, outputs)
         responses = 0
-        attempts = tenacity.AsyncRetrying(**self._retrying(lambda: not responses))
-        async for attempt in attempts:
+        async for attempt in self._retries.attempts(lambda: not responses):  # noqa: B023
             with attempt:
                 async with contextlib.aclosing(self._stream(message)) as stream:
                     async for response in stream:
@@ -114,7 +108,7 @@ class AsyncClient(Settings):
         parameters: Mapping[str, Any] | None = None,
         outputs: Sequence[str] | None = None,
     ) -> Any:
-        config = self._config or await self._fetch_config()
+        config = await self._current_config()
         call = (inputs, None, timeout, parameters, outputs, place)
         if not config.decoupled:
             return await self._infer(config, call)
@@ -125,11 +119,9 @@ class AsyncClient(Settings):
         messages, finish = self._prepare(config, *call)
         slots = asyncio.Semaphore(self._concurrency)
 
-        async def send(message: Message) -> Arrays:
+        async def send(message: Message) -> Any:
             async with slots:
-                if message.place or not self._retries:
-                    return await self._send_once(message)
-                return await tenacity.AsyncRetrying(**self._retrying())(self._send_once, message)
+                return await self._retries.send(self._send_once, message, is_safe=not message.place)
 
         tasks = [asyncio.ensure_future(send(message)) for message in messages]
         try:
@@ -148,7 +140,8 @@ class AsyncClient(Settings):
         return message.read(await self._answer(sending, message.timeout))
 
     async def close(self) -> None:
-        client, self._client, self._config = self._client, None, None
+        client, self._client = self._client, None
+        self._retries.may_have_new_config = True
         if client is not None:
             await client.close()
 
@@ -158,10 +151,13 @@ class AsyncClient(Settings):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _fetch_config(self) -> ModelConfig:
-        return await tenacity.AsyncRetrying(**self._retrying())(self._ask_for_config)
+    async def _current_config(self) -> ModelConfig:
+        if self._retries.may_have_new_config:
+            self._config = ModelConfig.read(await self._retries.send(self._ask_for_config))
+            self._retries.may_have_new_config = False
+        return self._config
 
-    async def _ask_for_config(self) -> ModelConfig:
+    async def _ask_for_config(self) -> Any:
         address = self._address
         # Imported here, since aiohttp is slow to load and blocking callers never need it.
         import tritonclient.grpc.aio
@@ -182,8 +178,7 @@ class AsyncClient(Settings):
             self._model, self._version, dict(self._headers), **form
         )
         found = await self._answer(asking, CONFIG_SECONDS)
-        self._config = ModelConfig.read(found["config"] if address.grpc else found)
-        return self._config
+        return found["config"] if address.grpc else found
 
     async def _answer(self, pending: Awaitable[Any], timeout: float | None) -> Any:
         from aiohttp import ClientError

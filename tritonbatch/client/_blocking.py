@@ -27,24 +27,26 @@ from ._protocols import (
     is_final,
     timed_out,
 )
-from ._settings import CONFIG_SECONDS, STALE_CONFIG_CODE, Priority, Settings
+from ._retrying import Call
+from ._settings import CONFIG_SECONDS, Priority, Settings
 
 
 class Client(Settings):
     """Calls one model. It reads the model's config when it is built, and threads may share it."""
 
+    _retrying_class = tenacity.Retrying
+    _config: ModelConfig
+
     def _setup(self) -> None:
         address = self._address
         self._grpc = self._http = None
-        self._was_away = False
         if address.grpc:
             self._grpc = self._connect()
         else:
             # tritonclient builds and reads the messages. Its own transport is bound to one thread.
             self._http = urllib3.PoolManager(maxsize=64, retries=False, ssl_context=self._tls)
         try:
-            self._config = ModelConfig.read(self._fetch_config())
-            self._level(self._priority, self._config)
+            self._level(self._priority, self._current_config())
         except BaseException:
             self.close()
             raise
@@ -76,19 +78,11 @@ class Client(Settings):
 
         Raises TypeError or ValueError before anything is sent, and InferenceError after.
         """
-        if self._was_away:
-            self._config, self._was_away = ModelConfig.read(self._fetch_config()), False
-        config, call = self._config, (inputs, priority, timeout, parameters, outputs)
-        try:
-            return self._infer(config, call)
-        except InferenceError as error:
-            self._was_away |= error.code == "UNAVAILABLE"
-            if error.code == STALE_CONFIG_CODE:
-                with contextlib.suppress(InferenceError):
-                    self._config = ModelConfig.read(self._fetch_config())
-            if error.code != STALE_CONFIG_CODE or self._config == config:
-                raise
-        return self._infer(self._config, call)
+        call = Call(self._retries)
+        while True:
+            with call.attempt():
+                config = call.under(self._current_config())
+                return self._infer(config, (inputs, priority, timeout, parameters, outputs))
 
     def stream(
         self,
@@ -110,8 +104,7 @@ class Client(Settings):
             return
         message = self._stream_message(self._config, inputs, priority, timeout, parameters, outputs)
         responses = 0
-        attempts = tenacity.Retrying(**self._retrying(lambda: not responses))
-        for attempt in attempts:
+        for attempt in self._retries.attempts(lambda: not responses):  # noqa: B023
             with attempt, contextlib.closing(self._stream(message)) as stream:
                 for response in stream:
                     responses += 1
@@ -191,8 +184,11 @@ class Client(Settings):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _fetch_config(self) -> Any:
-        return tenacity.Retrying(**self._retrying())(self._ask_for_config)
+    def _current_config(self) -> ModelConfig:
+        if self._retries.may_have_new_config:
+            self._config = ModelConfig.read(self._retries.send(self._ask_for_config))
+            self._retries.may_have_new_config = False
+        return self._config
 
     def _ask_for_config(self) -> Any:
         if self._grpc is None:
@@ -207,9 +203,8 @@ class Client(Settings):
             )["config"]
 
     def _send(self, message: Message) -> Arrays:
-        if message.place or not self._retries:
-            return self._send_once(message)
-        return tenacity.Retrying(**self._retrying())(self._send_once, message)
+        answer: Arrays = self._retries.send(self._send_once, message, is_safe=not message.place)
+        return answer
 
     def _send_once(self, message: Message) -> Arrays:
         if self._grpc is not None:

@@ -4,22 +4,21 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import tenacity
-
 from .._spec.config import ERROR_OUTPUT, LEVEL_PARAMETER, ModelConfig, SequencePlace
 from .._spec.dtypes import INT64, is_count
 from ._arrays import Arrays, to_requests, to_result
-from ._protocols import Address, InferenceError, Message
+from ._protocols import Address, Message
+from ._retrying import Retries
 from ._sequence import fitted
 
 _RESERVED = ("sequence_id", "sequence_start", "sequence_end", "binary_data_output", "headers")
 Priority = int | str | None
 CONFIG_SECONDS = 30.0
-# A request that was cut or typed for a config which the server no longer has gets this code.
-STALE_CONFIG_CODE = "INVALID_ARG"
 
 
 class Settings:
+    _retrying_class: Any  # The class of tenacity that suits the client.
+
     def __init__(
         self,
         url: str,
@@ -65,26 +64,13 @@ class Settings:
         # gRPC allows lower case only, and to HTTP the case means nothing.
         self._headers = {name.lower(): value for name, value in (headers or {}).items()}
         self._concurrency = concurrency
-        self._retries = retries
+        self._retries = Retries(retries, self._retrying_class)
         self._ca_file = os.fspath(ca_file) if ca_file else None
         self._tls = self._address.tls_context(self._ca_file)
         self._setup()
 
     def _setup(self) -> None:
         """Opens the connection."""
-
-    def _retrying(self, is_safe: Callable[[], bool] = lambda: True) -> dict[str, Any]:
-        """The arguments for tenacity. The waits are random, so callers do not return together."""
-
-        def may_repeat(error: BaseException) -> bool:
-            return isinstance(error, InferenceError) and error.code == "UNAVAILABLE" and is_safe()
-
-        return {
-            "retry": tenacity.retry_if_exception(may_repeat),
-            "stop": tenacity.stop_after_attempt(self._retries + 1),
-            "wait": tenacity.wait_exponential(0.05, max=2) + tenacity.wait_random(0, 0.05),
-            "reraise": True,
-        }
 
     def _level(self, priority: Priority, config: ModelConfig) -> int:
         """The number to send. As in Triton, 0 stands for the model's default level."""
@@ -164,7 +150,10 @@ class Settings:
 
     def _stream_message(self, config: ModelConfig, *call: Any) -> Message:
         if not self._address.grpc:
-            raise ValueError("Triton streams over gRPC only. Use a grpc:// URL")
+            raise ValueError(
+                "this client streams over gRPC only. Use a grpc:// URL, or over HTTP post JSON to "
+                f"/v2/models/{self._model}/generate_stream"
+            )
         messages, _ = self._prepare(config, *call)
         if len(messages) != 1:
             raise ValueError(f"the inputs make {len(messages)} requests, expected 1 in a stream")

@@ -18,6 +18,7 @@ from ..client._arrays import to_requests
 from ._difference import difference, parts_of
 from ._interruption import interrupted
 from ._local import LocalModel, Request
+from ._lookups import unbounded_ids
 from ._sequences import as_sequences
 from ._variant import find_instance, in_one_call, stagger
 
@@ -108,6 +109,9 @@ class Trial:
                 "remove tb.interruptible."
             )
         return bool(others)
+
+    def unbounded_ids(self) -> dict[str, int]:
+        return dict(unbounded_ids(self._model, self._requests[min(self.answers)]))
 
     def padding_to_skip(self) -> tuple[str, float] | None:
         """A Hugging Face network that `tb.unpadded` would suit, and the share of its work on

@@ -6,6 +6,7 @@ import csv
 import functools
 import hashlib
 import json
+import math
 import os
 import platform
 import shutil
@@ -15,6 +16,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -177,8 +179,9 @@ class Result:
     padding_share: float | None = None
 
 
-def measure(loads: Sequence[Load], seconds: float) -> list[Result]:
-    """Runs all the loads at the same time, for about that long."""
+def measure(loads: Sequence[Load], seconds: float, deadline: float = math.inf) -> list[Result]:
+    """Runs all the loads at the same time, for about that long. At the deadline, which is on the
+    clock of `time.monotonic`, it raises TimeoutError."""
     program, environment = find()
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -191,13 +194,17 @@ def measure(loads: Sequence[Load], seconds: float) -> list[Result]:
             stack.enter_context(process)
             stack.callback(process.kill)
             running.append((load, process, report, log))
-        return [_result(*each, limit=12 * seconds + 120) for each in running]
+        return [_result(*each, 12 * seconds + 120, deadline) for each in running]
 
 
-def _result(load: Load, process: Any, report: Path, log: Path, limit: float) -> Result:
+def _result(
+    load: Load, process: Any, report: Path, log: Path, limit: float, deadline: float
+) -> Result:
     try:
-        status = process.wait(limit)
+        status = process.wait(min(limit, deadline - time.monotonic()))
     except subprocess.TimeoutExpired:
+        if time.monotonic() >= deadline:
+            raise TimeoutError from None
         raise ToolError(
             f"perf_analyzer got no end of answers from '{load.model}' in {limit:.0f} s"
         ) from None

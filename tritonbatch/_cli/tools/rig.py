@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import math
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from .server import Server, explaining_errors
 from .setting import Setting, rewritten
 from .workload import link_models, prepare_load
 
+_LONGEST_LOAD_SECONDS = 3600
 _LEAST_REQUESTS = 10  # In a measurement of a slow model.
 
 
@@ -24,6 +27,7 @@ class Rig:
     """
     Attributes:
         requests: The samples that the model gets.
+        deadline: When a load or a measurement is broken off with TimeoutError, by `time.monotonic`.
         problems: Why a setting could not be measured, for each such setting.
     """
 
@@ -34,13 +38,14 @@ class Rig:
         self._address = server.url("grpc").removeprefix("grpc://")
         self._loaded: Setting | None = Setting.of(text)
         self._last: perf_analyzer.Result | None = None  # Since the model was loaded.
+        self.deadline = math.inf
         self.problems: dict[Setting, str] = {}
         file = server.repository.parent / "input.json"
         self._load, self.requests = prepare_load(options, server.url("grpc"), folder.name, file)
 
     def latency_alone_ms(self) -> float:
         """Under the setting that is loaded. This also warms the model up."""
-        (self._last,) = perf_analyzer.measure([replace(self._load, requests=3)], 1)
+        (self._last,) = perf_analyzer.measure([replace(self._load, requests=3)], 1, self.deadline)
         return self._last.p50_ms
 
     def measure(self, setting: Setting, callers: int, seconds: float) -> Point | None:
@@ -50,12 +55,14 @@ class Rig:
                 self._reload(setting)
             if self._last is None:
                 warm_up = replace(load, requests=3 * callers)
-                (self._last,) = perf_analyzer.measure([warm_up], seconds)
+                (self._last,) = perf_analyzer.measure([warm_up], seconds, self.deadline)
             # perf_analyzer gives up on a model that is slower than its windows of time.
             if 4 * (self._last.p50_ms / 1e3 + setting.delay_microseconds / 1e6) >= seconds:
                 load = replace(load, requests=max(3 * callers, _LEAST_REQUESTS))
-            (result,) = perf_analyzer.measure([load], seconds)
+            (result,) = perf_analyzer.measure([load], seconds, self.deadline)
         except (InferenceServerException, ToolError) as error:
+            if time.monotonic() >= self.deadline:
+                raise TimeoutError from None
             self.problems[setting] = " ".join(str(error).partition("\n\nAt:")[0].split())
             return None
         self._last = result
@@ -66,8 +73,9 @@ class Rig:
         (self._folder / "config.pbtxt").write_text(rewritten(self._text, setting), "utf-8")
         with tritonclient.grpc.InferenceServerClient(self._address) as control:
             # Unloading first keeps two sets of instances from being in memory at once.
-            control.unload_model(self._folder.name)
-            control.load_model(self._folder.name)
+            for change in (control.unload_model, control.load_model):
+                seconds_left = min(self.deadline - time.monotonic(), _LONGEST_LOAD_SECONDS)
+                change(self._folder.name, client_timeout=max(seconds_left, 0))
         self._loaded = setting
 
 
@@ -90,4 +98,10 @@ def serving_copy(model: Path, text: str, options: argparse.Namespace) -> Iterato
         if not any(b"auto_complete_config" in each.read_bytes() for each in sources):
             flags.append("--disable-auto-complete-config")  # It imports each model twice.
         with explaining_errors(Server(folder.parent, flags=flags, supply_strategy=True)) as server:
-            yield Rig(server, folder, text, options)
+            rig = Rig(server, folder, text, options)
+            try:
+                yield rig
+            finally:
+                if time.monotonic() >= rig.deadline:
+                    server.process.kill()  # It would first finish the load or the requests.
+                    server.process.wait()

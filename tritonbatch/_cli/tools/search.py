@@ -24,7 +24,8 @@ class Point(NamedTuple):
 class Search:
     """
     Args:
-        measure: Gives the point for a setting and a number of callers, or None if it fails.
+        measure: Gives the point for a setting and a number of callers, or None if it fails. It
+            raises TimeoutError once the time is up.
         has_time: Whether another setting may still be tried.
 
     Attributes:
@@ -43,6 +44,7 @@ class Search:
         self._measure = measure
         self._p95_ms = p95_ms
         self._has_time = has_time
+        self._is_time_up = False
         self._tried: dict[Setting, Point | None] = {}
 
     def meets(self, point: Point | None) -> bool:
@@ -62,11 +64,11 @@ class Search:
     ) -> Point | None:
         """The setting's best point, from up to so many measurements. It starts at `callers`.
 
-        Until one meets the latency it goes on, down to one caller, even when time is up. It gives
-        up once it is clear that the setting cannot reach the throughput `to_beat`.
+        Until one meets the latency it goes on, down to one caller, while it can still measure. It
+        gives up once it is clear that the setting cannot reach the throughput `to_beat`.
         """
         found: list[Point] = []
-        while point := self._measure(setting, callers):
+        while point := self._in_time(setting, callers):
             found.append(point)
             callers = self._next_callers(found)
             if callers <= point.callers and _LARGE_GAIN * point.throughput < to_beat:
@@ -82,6 +84,13 @@ class Search:
         self.points += found
         self._tried[setting] = max(found, key=self.rank, default=None)
         return self._tried[setting]
+
+    def _in_time(self, setting: Setting, callers: int) -> Point | None:
+        try:
+            return None if self._is_time_up else self._measure(setting, callers)
+        except TimeoutError:
+            self._is_time_up = self.is_cut_short = True
+            return None
 
     def _next_callers(self, found: list[Point]) -> int:
         """Latency grows in step with the callers once calls are full, and more slowly before."""
@@ -161,6 +170,8 @@ class Search:
         for earlier in rivals if found is today else [found, *rivals]:
             if earlier is found or (self._gains(earlier, best) and self._has_time()):
                 point = self.best_of(earlier.setting, earlier.callers, probes=2)
+                if self._is_time_up and self._gains(earlier, best, _LARGE_GAIN):
+                    point = point or earlier
                 if point and self._gains(point, best):
                     best = point
         return before, best

@@ -10,7 +10,7 @@ from tritonclient.grpc import model_config_pb2
 from ..._errors import ToolError
 from ...testing._pbtxt import without_comments
 
-_PARAMETERS = ("torch_threads", "max_rows", "max_elements")
+_PARAMETERS = ("instance_threads", "max_rows", "max_elements")
 _NUMBER = r"\s*:\s*(\w+)"
 
 
@@ -20,7 +20,7 @@ class Setting(NamedTuple):
     max_batch_size: int
     delay_microseconds: int
     instances: int
-    torch_threads: int
+    instance_threads: int
     max_rows: int
     max_elements: int
     has_dynamic_batching: bool = True
@@ -36,7 +36,7 @@ class Setting(NamedTuple):
             max_batch_size=config.max_batch_size,
             delay_microseconds=config.dynamic_batching.max_queue_delay_microseconds,
             instances=next((group.count for group in config.instance_group), 0) or 1,
-            torch_threads=threads,
+            instance_threads=threads,
             max_rows=rows,
             max_elements=elements,
             has_dynamic_batching=config.HasField("dynamic_batching"),
@@ -111,7 +111,7 @@ def choices(
 ) -> list[list[dict[str, int]]]:
     """For each thing that can be tuned in this model, the changes to try. The weightiest is first.
 
-    `cores` is 0 unless torch computes on the CPU. `row_elements` is the size of the largest row in
+    `cores` is 0 for a model on a GPU. `row_elements` is the size of the largest row in
     the samples, or 0 if that is not known. `least_rows` is the most rows that a sample has.
     """
     found: list[list[dict[str, int]]] = []
@@ -119,7 +119,7 @@ def choices(
         if cores and is_ours:
             layouts = [(n, cores // n) for n in (1, 2, 4, 8) if n <= cores]
             layouts += [(1, cores // 2)] * (cores > 1)
-            found.append([{"instances": n, "torch_threads": threads} for n, threads in layouts])
+            found.append([{"instances": n, "instance_threads": threads} for n, threads in layouts])
         else:
             found.append([{"instances": n} for n in (1, 2, 3)])
     if config.get("max_batch_size") and "sequence_batching" not in config:

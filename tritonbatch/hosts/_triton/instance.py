@@ -1,6 +1,7 @@
 """One model instance inside Triton: the engine, its driver, the wire and the metrics."""
 
 import json
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from .._engines import build_engine, has_steps
 from .._warm_up import warm_up
 from .heap import collect_requests, exempt_loaded_objects, keep_freed_memory
 from .metrics import Metrics
+from .rehearsal import rehearse_warm_up
 from .wire import ServerLog, Wire
 
 _RESIZING_ADVICE = (
@@ -38,6 +40,11 @@ def instance_config(args: Mapping[str, str]) -> ModelConfig:
     return config
 
 
+def instance_options(args: Mapping[str, str], declared: Any) -> Options:
+    parameters = ModelConfig.read(json.loads(args["model_config"])).parameters
+    return with_parameters(declared if isinstance(declared, Options) else Options(), parameters)
+
+
 def instance_device(args: Mapping[str, str], options: Any) -> Any:
     """The device that the instance group gives this instance, made the current one.
 
@@ -45,13 +52,8 @@ def instance_device(args: Mapping[str, str], options: Any) -> Any:
     """
     on_gpu = args.get("model_instance_kind") == "GPU"
     name = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
-    declared = options if isinstance(options, Options) else Options()
-    parameters = ModelConfig.read(json.loads(args["model_config"])).parameters
-    options = with_parameters(declared, parameters)
-    if options.arrays == "numpy":
+    if instance_options(args, options).arrays == "numpy":
         return name
-    if options.torch_threads:  # Already now, since `tb.optimized` times the network in `load`.
-        torch_module().set_threads(options.torch_threads)
     return torch_module().activate(torch_module().check_device(name))
 
 
@@ -96,6 +98,7 @@ class Instance:
         """Warms up, tunes the process, and logs where batches run and what would defeat them."""
         try:
             warm_up(self.engine, self.definition.hooks, has_threads=bool(self._preemptive))
+            rehearse_warm_up(self._place[1], self._place[0].parent, self.engine)
         except ConfigError:
             self.stop()
             raise
@@ -121,6 +124,14 @@ class Instance:
             int(each.get("count", 1)) * max(len(each.get("gpus", ())), 1) for each in groups
         )
         return [_RESIZING_ADVICE] if self._preemptive and count > 1 else []
+
+    def may_use_a_gpu(self) -> bool:
+        torch = sys.modules.get("torch")
+        return (
+            self.args.get("model_instance_kind") != "CPU"
+            or self.engine.device.is_asynchronous
+            or bool(torch and torch.cuda.is_initialized())
+        )
 
     def execute(self, handles: list[Any]) -> list[Any] | None:
         """Never raises, because that would send a traceback to every client, or crash the server

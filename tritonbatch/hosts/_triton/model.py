@@ -1,6 +1,7 @@
 """`tb.Model`: the base class for a `model.py`."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -8,12 +9,35 @@ from typing import TYPE_CHECKING, Any
 from ..._engine.awaiting import blocking
 from ..._engine.definition import Definition, Hooks
 from ..._errors import ConfigError
+from ..._log import IS_INSIDE_TRITON
 from ..._spec.config import ModelConfig
 from ..._spec.declarations import Input, Output, State
 from ..._spec.options import Options
 from ..._tensors.batch import Batch, Results
+from ..._tensors.threads import limit_threads
 from .._script import load_script, namespace_of
-from .instance import Instance, instance_config, instance_device
+from .instance import Instance, instance_config, instance_device, instance_options
+
+
+class _ReadinessHook:
+    """The method `is_ready`, which turns false once the CUDA context is dead.
+
+    Triton 26.03 and later look for it once, right after `initialize`. If it is there, every call
+    from another model waits for each instance's GIL. So a model without a GPU hides it until then.
+    """
+
+    def __get__(self, model: "Model | None", owner: type) -> Callable[..., bool]:
+        if model is None:
+            return self._is_ready
+        is_triton_looking = IS_INSIDE_TRITON and vars(model).get("_has_just_loaded")
+        is_overridden = getattr(owner, "is_ready", None) is not self._is_ready
+        if is_triton_looking and not is_overridden and not model._tritonbatch.may_use_a_gpu():
+            raise AttributeError("is_ready")
+        return functools.partial(self._is_ready, model)
+
+    @staticmethod
+    def _is_ready(model: "Model") -> bool:
+        return not model._tritonbatch.engine.isolator.dead
 
 
 class Model:
@@ -107,15 +131,18 @@ class Model:
         if args.get("model_instance_kind") == "GPU" or hasattr(type(self), "device"):
             self.device = instance_device(args, self.options)
         self.directory = Path(args.get("model_repository", ""), args.get("model_version", ""))
+        # `load` may time a network or make a session, so it needs the final number of threads.
+        limit_threads(instance_options(args, self.options))
         blocking(self.load)()
         self._tritonbatch = Instance(self._definition(instance_config(args)), args)
         self._tritonbatch.finish_loading()
+        self._has_just_loaded = True
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
+        self._has_just_loaded = False
         return self._tritonbatch.execute(requests)
 
-    def is_ready(self) -> bool:
-        return not self._tritonbatch.engine.isolator.dead
+    is_ready = _ReadinessHook()
 
     def finalize(self) -> None:
         self._tritonbatch.close()

@@ -252,6 +252,8 @@ class Wire:
 
     def send(self, request: Request, reply: Reply, is_final: bool) -> None:
         """Answers now. After a final response, even asking about cancellation would crash."""
+        if request.handle is None:
+            return  # It is a rehearsal of the warm-up, which no client waits for.
         if self._is_cut_off:
             self._unanswered += is_final
             return
@@ -263,7 +265,7 @@ class Wire:
 
 
 def _is_cancelled(request: Request) -> bool:
-    return bool(request.handle.is_cancelled())
+    return request.handle is not None and bool(request.handle.is_cancelled())
 
 
 def _sequence_place(handle: Any) -> SequencePlace:
