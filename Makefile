@@ -6,7 +6,7 @@ SOURCES := $(filter-out csrc/third_party/%,$(shell find csrc -type f))
 CXX_SOURCES := $(filter %.cpp %.hpp %.cu,$(SOURCES))
 
 .PHONY: install demo test lint format sanitize sanitized-build wheel test-hosts test-releases \
-	test-replicas test-gpu perf perf-gpu
+	test-replicas test-image test-gpu perf perf-gpu
 
 install: $(VENV)/installed
 
@@ -37,7 +37,7 @@ PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORK
 # Hundreds of processes import the package, so it is compiled once for all of them.
 test: lint
 	$(BIN)/python -m compileall -q tritonbatch
-	$(PYTEST) --ignore tests/hosts --ignore tests/replicas
+	$(PYTEST) --ignore tests/hosts --ignore tests/replicas --ignore tests/image
 
 lint: install
 	$(BIN)/ruff check .
@@ -110,6 +110,12 @@ build/schemas/installed: tests/replicas/schemas-requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -r $<
 	touch $@
+
+# What the Dockerfile installs, in an environment with the Python of NVIDIA's image.
+IMAGE_PYTHON ?= python3.12
+test-image: install
+	$(IMAGE_PYTHON) -m venv --clear build/image
+	$(BIN)/pytest tests/image
 
 perf: $(VENV)/hosts
 	$(BIN)/pip install -q ctranslate2==4.9.5

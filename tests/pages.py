@@ -15,6 +15,8 @@ HOST_PAGES = {
     "docs": ROOT / "docs" / "hosts.md",
     "released": ROOT / "tests" / "released" / "0.1" / "snippets" / "hosts.md",
 }
+# test_the_demo and the wheel's test run these. The third is what runs this test.
+MAKE_TARGETS = (["demo"], ["wheel"], ["test"])
 QUICK = {"bench": ["--seconds=0.2", "--concurrency=2"], "tune": ["--time-limit=10"]}
 
 
@@ -43,7 +45,8 @@ def run_examples(page, folder, command, triton):
     lines = [line for kind, _, code in blocks if kind == "sh" for line in code.splitlines()]
     for words in (shlex.split(line, comments=True) for line in lines):
         if words[0] == "make":
-            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+            assert words[1:] in MAKE_TARGETS, f"no test runs {words}"
+            subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
         elif words[0] == "tritonbatch" and words[1] != "serve":
             status, text = command(*words[1:], *QUICK.get(words[1], ()))
             assert status == 0, text

@@ -2,6 +2,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 from harness import ROOT
 
 
@@ -23,3 +24,13 @@ def test_a_template_fits_its_schema_and_a_mistake_does_not(name, right, wrong, n
     as_it_is, changed = validate(text), validate(text.replace(right, wrong))
     assert as_it_is.returncode == 0, as_it_is.stderr
     assert (changed.returncode, named in changed.stderr) == (1, True), changed.stderr
+
+
+def test_the_service_is_restarted_once_it_is_not_ready_and_keeps_nvidia_s_entrypoint():
+    manifest = yaml.safe_load((ROOT / "configs/deploy/kserve.yaml").read_text())
+    (container,) = manifest["spec"]["predictor"]["containers"]
+    for name in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert container[name]["httpGet"]["path"] == "/v2/health/ready"
+        assert container[name]["timeoutSeconds"] >= 10
+    assert "command" not in container
+    assert container["resources"]["limits"]["nvidia.com/gpu"] == "1"

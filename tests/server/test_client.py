@@ -126,6 +126,7 @@ def test_settings_come_from_the_constructor_or_the_call(connect, model):
         ({"ids": [2**31]}, {}, "'ids' holds values that do not fit INT32"),
         ({"ids": [[[1]]]}, {}, r"\[1, 1, 1\], expected \[rows, -1\]"),
         ({"ids": [1], "text": [7]}, {}, "'text' holds a value of type int"),
+        ({"ids": [1], "text": [{"a": 1}]}, {}, r"'text' holds a dict.*json\.dumps"),
         ({"ids": [[1], [2]], "text": "a"}, {}, "rows"),
         ({"idz": [1]}, {}, "'idz'"),
         ({}, {}, "'ids' is missing"),

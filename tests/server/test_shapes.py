@@ -324,3 +324,21 @@ def test_the_client_sends_several_files_and_rejoins_replies_of_declared_dims(loc
     model = local("file UINT8 [-1]", "y UINT8 [2]", body)
     rows = model.infer({"file": [b"a", b"bc"]})["y"]
     assert [row.tolist() for row in rows] == [[[97, 97]], [[98, 98], [99, 99]]]
+
+
+@pytest.mark.parametrize("arrays", ["numpy", "torch"])
+def test_a_mask_comes_in_its_declared_type(local, arrays):
+    body = f"""
+    options = tb.Options(arrays="{arrays}", plan="single")
+    inputs = {{"x": tb.Input(mask="m", mask_dtype="int64")}}
+    outputs = {{"y": tb.Output(like="x")}}
+    def predict(self, batch):
+        note({{}}, type=str(batch["m"].dtype).removeprefix("torch."), mask=sorted(batch["m"].tolist()))
+        return {{"y": batch["m"] + batch["m"]}}
+    """
+    model = local("x FP32 [-1]", "y INT64 [-1]", body)
+    short, _ = model.execute([{"x": [5]}, {"x": [5, 6]}])
+    same(short["y"], [[2]])
+    assert model.calls() == [{"type": "int64", "mask": [[1, 0], [1, 1]]}]
+    with pytest.raises(Exception, match="mask_dtype= goes with mask="):
+        local("x FP32 [-1]", "y INT64 [-1]", body.replace('mask="m", ', ""))

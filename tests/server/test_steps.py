@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import urllib3
 from harness import Served, failed, is_before, model_files, ramp, same, until
 
 from tritonbatch._tensors.carried import Carried
 from tritonbatch._tensors.layout import Layout
-from tritonbatch.client import AsyncClient, InferenceError
+from tritonbatch.client import AsyncClient, Client, InferenceError
 from tritonbatch.testing import Request
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
@@ -221,6 +222,22 @@ def test_a_stream_sends_each_step_as_it_comes_and_ends_once(stream):
         assert len(got) == steps
 
 
+def test_over_http_the_client_points_to_generate_stream_and_that_streams(served):
+    body = """
+    options = tb.Options(arrays="numpy", until="done")
+    state = {"n": tb.State(dims=(1,), dtype="INT64")}
+    def predict(self, b): return {"y": b["n"], "n": b["n"] + 1, "done": b["n"][:, 0] >= b["x"][:, 0]}
+    """
+    extra = "model_transaction_policy { decoupled: true }"
+    model = served("x INT64 [1]", "y INT64 [1]", body, batching="", extra=extra)
+    url = model.triton.server.url("http")
+    with Client(url, model.name) as client, pytest.raises(ValueError) as refused:
+        next(client.stream({"x": 2}))
+    path = str(refused.value).split()[-1]
+    events = urllib3.request("POST", url + path, json={"x": 2}, headers={"Connection": "close"})
+    assert [json.loads(each)["y"] for each in events.data.split(b"data: ")[1:]] == [0, 1, 2]
+
+
 def test_a_stream_whose_client_has_gone_stops(stream):
     model, responses = stream
     (model.directory / "200").unlink(missing_ok=True)
@@ -284,8 +301,11 @@ def test_state_follows_the_sequence_and_chunks_share_calls(deploy, strategy):
     if getattr(model, "url", "").startswith("http") and is_before("23.12"):
         refused[0] = "INVALID_ARG"
     assert found == [[1.5, *refused, 5.5, 8.5], [2.5, *refused, 6.5], [3.5, *refused, 7.5, 10.5]]
+    if not isinstance(model, Served):  # The stand-in has no queue, so it is handed a list.
+        flags = {"sequence_start": True, "sequence_end": True}
+        model.execute([Request({"x": [1] * n}, sequence_id=n, **flags) for n in (1, 2, 3)])
     calls = model.calls()
-    assert [3, 3] in [call["x"] for call in calls] or not isinstance(model, Served)
+    assert [3, 3] in [call["x"] for call in calls]
     assert max(call["x"][0] for call in calls) <= 3  # No placeholder was among them.
     with getattr(model, "client", model).sequence(7) as sequence:
         same(sequence.infer({"x": [1]}, last=True)["total"], [[1.5]])

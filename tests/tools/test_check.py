@@ -594,3 +594,21 @@ def test_joined_rows_that_are_mixed_are_not_said_to_vary_by_themselves(command, 
     )
     status, text = command("check", "m")
     assert (status, "rows affect each other" in text) == (1, True), text
+
+
+@pytest.mark.parametrize("lookup", ["self.table(ids)", "self.table.weight[ids]"])
+def test_ids_without_bounds_are_pointed_out_and_the_advice_cures_it(command, tmp_path, lookup):
+    body = f"""
+    inputs = {{"ids": tb.Input(DECLARED)}}
+    def load(self): self.table = torch.nn.Embedding(700, 1)
+    def predict(self, batch):
+        ids = batch["ids"]
+        return {{"y": {lookup}[:, 0] * batch["scale"]}}
+    """
+    for name, declared in (("bare", ""), ("bounded", "bounds=(0, 699)")):
+        tensors = ("ids INT64 [2]; scale INT64 [1]", "y FP32 [1]")
+        write_model(tmp_path / name, *model_files(*tensors, body.replace("DECLARED", declared)))
+    text = command("check", "bare")[1]
+    assert re.search(r"input 'ids' holds an id above 699.*bounds=\(0, 699\)", text), text
+    assert "warnings: 1" in text
+    assert "errors: 0, warnings: 0" in command("check", "bounded")[1]

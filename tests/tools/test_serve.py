@@ -62,6 +62,25 @@ def test_a_failed_load_is_explained_in_a_few_lines(command, tmp_path, config, so
     assert all(word in text for word in words), text
 
 
+def test_what_a_model_says_while_it_loads_is_shown_and_triton_s_tables_are_not(tmp_path, capfd):
+    body = """
+    options = tb.Options(arrays="numpy")
+    def load(self):
+        import logging, warnings, triton_python_backend_utils as pb
+        print("| printed 犬")
+        warnings.warn("warned")
+        logging.getLogger("tritonbatch").warning("no CUDA kernel")
+        pb.Logger.log_info("logged")
+    def predict(self, b): return {'y': b['x']}
+    """
+    write_model(tmp_path / "models" / "m", *model_files("x FP32 [1]", "y FP32 [1]", body))
+    with serving(SERVE, tmp_path):
+        shown = capfd.readouterr().err
+    for words in ("| printed 犬", "UserWarning: warned", "tritonbatch: no CUDA kernel", "logged"):
+        assert words in shown
+    assert "+---" not in shown
+
+
 def test_mistakes_are_named(command, tmp_path, monkeypatch):
     assert "not a folder" in command("serve", "nowhere")[1]
     assert (

@@ -119,9 +119,8 @@ def test_the_demo(hub, tmp_path, monkeypatch):
     if not hub:
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    ran = subprocess.run(
-        [sys.executable, ROOT / "demo" / "demo.py"], capture_output=True, text=True
-    )
+    make = ["make", "--assume-old=install", "demo", f"VENV={sys.prefix}"]
+    ran = subprocess.run(make, cwd=ROOT, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
     assert ("uses the small model" in ran.stdout) != hub
     assert ran.stdout.count("  equal") == 8
