@@ -98,7 +98,10 @@ def triton(tmp_path_factory, release):
 
 @pytest.fixture
 def local(tmp_path, caplog):
-    """Loads a model on the stand-in. The arguments are those of `model_files`."""
+    """Loads a model on the stand-in. The arguments are those of `model_files`.
+
+    torch costs nothing more in this process, so most tests see both kinds of arrays.
+    """
     from harness import calls_in, model_files, write_model
 
     from tritonbatch.testing import LocalModel
@@ -109,7 +112,8 @@ def local(tmp_path, caplog):
 
     def load(*parts, name=None, fresh=True, **more):
         directory = tmp_path / (name or f"m{next(numbers)}")
-        model = LocalModel(write_model(directory, *model_files(*parts, **more)))
+        files = model_files(*parts, **{"arrays": "torch", **more})
+        model = LocalModel(write_model(directory, *files))
         model.directory = directory
         model.calls = lambda: calls_in(directory)
         model.log = lambda: caplog.text

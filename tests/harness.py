@@ -72,8 +72,18 @@ def _tensor(kind, spec):
 
 
 def model_files(
-    inputs, outputs, body, *, max_batch_size=100, batching=GATHER, extra="", base="tb.Model"
+    inputs,
+    outputs,
+    body,
+    *,
+    max_batch_size=100,
+    batching=GATHER,
+    extra="",
+    base="tb.Model",
+    arrays="numpy",
 ):
+    """A model loads in a seventh of the time without torch. So it gets NumPy arrays, unless its
+    body mentions torch or `arrays` is "torch"."""
     lines = ['backend: "python"', f"max_batch_size: {max_batch_size}"]
     lines += [_tensor("input", spec.strip()) for spec in inputs.split(";")]
     lines += [_tensor("output", spec.strip()) for spec in outputs.split(";") if spec]
@@ -81,6 +91,8 @@ def model_files(
         lines.append(f"dynamic_batching {{ {batching} }}")
     if "instance_group" not in extra:
         lines.append("instance_group { kind: KIND_CPU }")
+    if arrays == "numpy" and base == "tb.Model" and not re.search("torch|arrays=", body + extra):
+        lines.append('parameters { key: "arrays" value { string_value: "numpy" } }')
     body = textwrap.indent(textwrap.dedent(body), "    ")
     source = _SOURCE.format(base=base, body=body, torch=", torch" * ("torch" in body))
     return "\n".join([*lines, extra, ""]), source

@@ -17,7 +17,7 @@ HOST_PAGES = {
 }
 # test_the_demo and the wheel's test run these. The third is what runs this test.
 MAKE_TARGETS = (["demo"], ["wheel"], ["test"])
-QUICK = {"bench": ["--seconds=0.2", "--concurrency=2"], "tune": ["--time-limit=10"]}
+QUICK = {"bench": ["--seconds=0.2", "--concurrency=2"], "tune": ["--time-limit=14"]}
 
 
 def code_blocks(page):

@@ -10,7 +10,6 @@ from simulation import Simulation
 from tritonbatch._engine import isolation, scheduler
 from tritonbatch._engine.assembler import Assembler
 from tritonbatch._engine.prediction import Predictor
-from tritonbatch._engine.preemptive import Preemptive
 from tritonbatch._engine.records import Rows
 from tritonbatch._plan.turns import Turns
 from tritonbatch._stepping import padded
@@ -86,7 +85,7 @@ def returning(value):
         (isolation, "_halve_requests", lambda f: lambda rows: f(rows)[:1], "inline", "unanswered"),
         (isolation, "_worth_halving", returning(False), "inline", "was failed"),
         (Predictor, "_split", shares_the_model_s_buffer, "inline", "another answer"),
-        (Preemptive, "_fail_all", returning(None), "preemptive", "0 final responses"),
+        (Assembler, "open_requests", returning([]), "preemptive", "0 final responses"),
         (scheduler.Scheduler, "_prepare", prepares_whatever_comes, "preemptive", "starved"),
         (Turns, "order", lambda _: lambda _, levels: sorted(levels), "preemptive", "starved"),
         (padded.PaddedStore, "growth", returning(0), "inline", "broke the budget"),

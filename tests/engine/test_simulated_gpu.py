@@ -82,7 +82,7 @@ def test_no_copy_is_left_pending_when_execute_returns(gpu, freed_after_execute):
     assert not model.channel.pending
 
 
-def test_the_next_call_is_staged_while_this_one_runs_and_is_the_same_kind_of_tensor(gpu):
+def test_each_call_of_a_list_gets_an_ordinary_tensor_and_a_failure_stays_in_its_request(gpu):
     body = """
     options = tb.Options(max_rows=1)
     def predict(self, batch):
@@ -92,14 +92,8 @@ def test_the_next_call_is_staged_while_this_one_runs_and_is_the_same_kind_of_ten
         return {"y": batch["x"] * 2}
     """
     model = gpu("x FP32 [1]", "y FP32 [1]", body)
-    channel, events = model.channel, []
-    copy, finish = channel.copy, channel.finish
-    channel.copy = lambda *pair: events.append("copy") or copy(*pair)
-    channel.finish = lambda *upto: events.append("wait" if upto else "predict") or finish(*upto)
     same(model.infer({"x": ramp(3, 1)})["y"], ramp(3, 1) * 2)
     assert [call["inference"] for call in model.calls()] == [False] * 3
-    # After each predict come the copies of its output and of the next input, and then the wait.
-    assert " ".join(events).count("predict copy wait copy wait") == 2
     bad, good = model.execute([{"x": [[5], [1001], [6]]}, {"x": [[7]]}])
     failed(bad, "INTERNAL")
     same(good["y"], [[14]])

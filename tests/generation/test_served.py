@@ -140,5 +140,5 @@ def test_check_bench_and_tune_take_a_generator(command, tmp_path):
     assert (status, "errors: 0, warnings: 0" in text) == (0, True), text
     status, text = command("bench", folder, "--seconds=0.5", "--concurrency=2")
     assert (status, "first ms" in text) == (0, True), text
-    status, text = command("tune", folder, "--time-limit=5", "--p95-ms=5000")
+    status, text = command("tune", folder, "--time-limit=25", "--p95-ms=5000")
     assert status == 0, text

@@ -55,7 +55,9 @@ def test_every_dtype_makes_the_round_trip(deploy):
         return {{name + "_out": value for name, value in batch.items()}}
     """
     model = deploy(
-        *(";".join(f"{name}{end} {name} [-1]" for name in dtypes) for end in ("", "_out")), body
+        *(";".join(f"{name}{end} {name} [-1]" for name in dtypes) for end in ("", "_out")),
+        body,
+        arrays="torch",
     )
 
     def values(dtype, rows, length):
@@ -93,7 +95,7 @@ def test_outputs_are_cut_by_lengths_and_by_counts(deploy):
                 "words": [["w"] * n for n in batch["n"].tolist()]}
     """
     outputs = "up FP32 [-1]; wrong FP32 [-1]; found FP32 [-1, 2]; count INT32 [1]; words BYTES [-1]"
-    model = deploy("x FP32 [-1]", outputs, body)
+    model = deploy("x FP32 [-1]", outputs, body, arrays="torch")
     sent = [ramp(1, 4), ramp(1, 10), np.float32([[1, 3, 4], [5, 1, 1]]), np.float32([[1]])]
     results = model.execute(
         [Request({"x": x}, outputs=["up", "found", "count", "words"]) for x in sent]

@@ -8,8 +8,8 @@ outputs = {"y": tb.Output(like="x")}
 options = tb.Options(plan="single", %s)
 def predict(self, batch):
     note(batch)
-    x = batch["x"].clone()
-    batch["x"].zero_()  # a retry must not see this
+    x = batch["x"] + 0
+    batch["x"][:] = 0  # a retry must not see this
     if (x == 13).any():
         raise ValueError(f"{__file__} saw {x.tolist()}")
     if (x == 14).any():

@@ -36,7 +36,8 @@ def test_a_compiled_interruptible_network_serves_without_compiling(served):
     for answer in model.execute([{"x": np.arange(length) % 99} for length in (2, 40, 7, 300)]):
         assert answer["y"].item() < 1e-5
     assert {key for call in model.calls() for key in call} == {"ran"}
-    assert model.log().count("tb.optimized: BertModel runs with no padding") == 1
+    own_log = model.log().rpartition(f"loading: {model.name}:")[2]
+    assert own_log.count("tb.optimized: BertModel runs with no padding") == 1
 
 
 @pytest.mark.parametrize("text", [False, True], ids=["tensors", "decoded"])

@@ -268,7 +268,7 @@ def test_a_failed_worker_answers_every_held_request_and_carries_on(local, monkey
     with monkeypatch.context() as patch:
         patch.setattr("tritonbatch._plan.planner.Planner.slices", lambda *_: 1 / 0)
         for result in model.execute([{"x": [1]}, {"x": [2]}]):
-            failed(result, "INTERNAL", "worker failed")
+            failed(result, "INTERNAL", "a bug in tritonbatch")
     same(model.infer({"x": [3]})["y"], [[3]])
 
 

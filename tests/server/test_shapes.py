@@ -333,7 +333,8 @@ def test_a_mask_comes_in_its_declared_type(local, arrays):
     inputs = {{"x": tb.Input(mask="m", mask_dtype="int64")}}
     outputs = {{"y": tb.Output(like="x")}}
     def predict(self, batch):
-        note({{}}, type=str(batch["m"].dtype).removeprefix("torch."), mask=sorted(batch["m"].tolist()))
+        name = str(batch["m"].dtype).removeprefix("torch.")
+        note({{}}, type=name, mask=sorted(batch["m"].tolist()))
         return {{"y": batch["m"] + batch["m"]}}
     """
     model = local("x FP32 [-1]", "y INT64 [-1]", body)

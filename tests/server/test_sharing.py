@@ -114,7 +114,7 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("kind", SCRIPTS)
 def test_per_request_functions_may_do_the_same(tmp_path, kind):
-    config, source = model_files("x BYTES [1]", "y BYTES [1]", "pass")
+    config, source = model_files("x BYTES [1]", "y BYTES [1]", "pass", arrays="torch")
     source += "import torch\ndef model_fn(model_dir): pass\n"
     source += "def input_fn(body, kind): return json.loads(body)"
     source += f"{textwrap.dedent(SCRIPTS[kind])}TritonPythonModel = tb.script(globals())"

@@ -226,7 +226,8 @@ def test_over_http_the_client_points_to_generate_stream_and_that_streams(served)
     body = """
     options = tb.Options(arrays="numpy", until="done")
     state = {"n": tb.State(dims=(1,), dtype="INT64")}
-    def predict(self, b): return {"y": b["n"], "n": b["n"] + 1, "done": b["n"][:, 0] >= b["x"][:, 0]}
+    def predict(self, b):
+        return {"y": b["n"], "n": b["n"] + 1, "done": b["n"][:, 0] >= b["x"][:, 0]}
     """
     extra = "model_transaction_policy { decoupled: true }"
     model = served("x INT64 [1]", "y INT64 [1]", body, batching="", extra=extra)

@@ -1,5 +1,6 @@
 """Calls that crash a real Triton or leak data, and that the library must never make."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -28,6 +29,13 @@ from tritonbatch.client._arrays import wire_dtype
 from tritonbatch.testing import Request
 
 LEVELS = f"{GATHER} priority_levels: 2 default_priority_level: 2"
+
+
+@pytest.fixture
+def served(served):
+    """torch's tensors take another way to the server than NumPy's, with traps of its own."""
+    return functools.partial(served, arrays="torch")
+
 
 VIEWS = """
 outputs = {"trimmed": tb.Output(like="x"), "half": tb.Output(like="x")}
@@ -188,9 +196,12 @@ def numpy2(tmp_path_factory, release):
 
 
 def test_numpy_2_gives_right_numbers_on_an_old_stub(numpy2):
-    model = Served(numpy2, numpy2.load(*model_files(*carried(*VIEW_TENSORS, VIEWS))))
+    model = Served(
+        numpy2, numpy2.load(*model_files(*carried(*VIEW_TENSORS, VIEWS), arrays="torch"))
+    )
     assert check_views(model).startswith("2.")
-    check_empty_outputs(Served(numpy2, numpy2.load(*model_files(*carried(*EMPTY), batching=""))))
+    files = model_files(*carried(*EMPTY), batching="", arrays="torch")
+    check_empty_outputs(Served(numpy2, numpy2.load(*files)))
 
 
 @pytest.mark.parametrize("tensors", [("x BYTES [1]", "y FP32 [1]"), ("x FP32 [1]", "y BYTES [1]")])

@@ -1,4 +1,5 @@
 import codecs
+import functools
 import json
 import re
 import shutil
@@ -6,15 +7,19 @@ import signal
 import subprocess
 import sys
 
+import harness
 import pytest
 import tritonclient.grpc as grpc
-from harness import calls_in, model_files, until, write_model
+from harness import calls_in, until, write_model
 
 from tritonbatch._cli.tools import environment
 from tritonbatch._cli.tools.server import Server
 from tritonbatch._spec.config import ModelConfig
 from tritonbatch.testing import LocalModel, assert_batched_equals_alone
 from tritonbatch.testing._samples import read_samples
+
+# These models run in this process, where torch costs nothing more.
+model_files = functools.partial(harness.model_files, arrays="torch")
 
 CONFIG = """# input "x", in a comment
 backend: "python"

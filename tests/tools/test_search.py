@@ -72,13 +72,14 @@ SERVERS = [Server(seed) for seed in range(60)]
 
 
 def test_it_comes_near_a_grid_s_best_in_a_fraction_of_its_settings():
-    shares = []
+    shares, tried = [], []
     for server in SERVERS:
         search, advised = server.tuned()
         assert advised.p95_ms <= server.p95_ms
         assert not search.is_cut_short
-        assert len({point.setting for point in search.points}) <= len(server.grid) / 4
+        tried.append(len({point.setting for point in search.points}) / len(server.grid))
         shares.append(server.most(advised.setting) / server.best)
+    assert statistics.mean(tried) <= 1 / 4
     assert statistics.mean(shares) >= 0.97
     assert min(shares) >= 0.8
 

@@ -1,5 +1,6 @@
 """`tritonbatch tune`: its edits, and the command on a real server."""
 
+import pytest
 from harness import ROOT, model_files, write_model
 
 from tritonbatch._cli.tools.setting import Setting, choices, rewritten
@@ -73,14 +74,12 @@ def test_the_command_advises_and_edits_only_when_asked(command, tmp_path):
     assert (tmp_path / "tune/latency.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_model_that_never_answers_does_not_hold_the_command_beyond_its_limit(command, tmp_path):
-    body = """
-    options = tb.Options(arrays="numpy")
-    def predict(self, batch): time.sleep(3600)
-    """
+@pytest.mark.parametrize("method", ["load", "predict"])
+def test_a_model_that_hangs_does_not_hold_the_command_beyond_its_limit(command, tmp_path, method):
+    body = f"def {method}(self, *_): time.sleep(120)"
     write_model(tmp_path / "stuck", *model_files("x FP32 [1]", "y FP32 [1]", body, batching=""))
-    status, text = command("tune", "stuck", "--p95-ms=5", "--time-limit=5")
-    assert (status, "not measured within 5 s. Raise --time-limit" in text) == (1, True), text
+    status, text = command("tune", "stuck", "--p95-ms=5", "--time-limit=10")
+    assert (status, "not measured within 10 s. Raise --time-limit" in text) == (1, True), text
 
 
 def test_mistakes_are_named(command, tmp_path):

@@ -2,7 +2,10 @@
 
 The strategy is a small library that Triton runs inside its own queue. It shows a model each
 request's priority, and ends a list of requests before max_list_elements. An old copy is replaced,
-and someone else's strategy never is.
+and someone else's strategy never is. A running server keeps the old copy until it restarts.
+
+Ensembles and models with sequence_batching use no strategy. In a repository, a model gets it if a
+.py file in its version folder imports tritonbatch. Name any other model's folder yourself.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 Runs tritonserver from PATH, or else the one in NVIDIA's nvidia-pytriton wheel, until Ctrl-C.
 It listens on 127.0.0.1. Any other flag goes to the server, as in --http-address=0.0.0.0.
 Models that use tritonbatch get the batch strategy, and nothing is written into the repository.
+If a tritonserver on PATH has its backends outside /opt/tritonserver, pass --backend-directory.
 """
 
 import argparse
@@ -16,7 +17,8 @@ from .tools.server import Server, unescaped
 
 _RECORD = re.compile(r"([IWE])\d{4} \S+ \d+ (\S+)\] ")
 _NO_GPU = re.compile(r"CUDA|Cuda|cuda|NVML|DCGM|pinned system memory")
-_TRITON_S_OWN = re.compile(r"(Error: Failed to initialize NVML|error: creating server|Signal \()")
+_TRITON_S_OWN = re.compile(r"Error: Failed to initialize NVML|error: creating server|Signal \(")
+_STUB_TRACEBACK = re.compile(r"At:$|  .*\(\d+\): \S+$")  # A failed load is explained afterwards.
 
 
 class _Echo:
@@ -33,7 +35,8 @@ class _Echo:
             is_shown = ".py:" in record[2] or (record[1] == "W" and not _NO_GPU.search(line))
         else:
             self._is_in_table &= line[0] in "+|"
-            is_shown = bool(line.strip()) and not (self._is_in_table or _TRITON_S_OWN.match(line))
+            is_own = self._is_in_table or _TRITON_S_OWN.match(line) or _STUB_TRACEBACK.match(line)
+            is_shown = bool(line.strip()) and not is_own
         if is_shown or self.shows_all:
             print(unescaped(line) if record else line, end="", file=sys.stderr, flush=True)
 

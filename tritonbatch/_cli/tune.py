@@ -2,12 +2,13 @@
 
 It tries batch sizes, queue delays, instances, threads and budgets on a real server, measures the
 best again, and prints the lines to change in the config. Run it on the machine that will serve.
+With several instance groups it leaves instances and threads alone. Under sequence_batching or
+join= it varies only those two, and fewer instances then hold fewer open sequences.
 
   tritonbatch tune models/embed --p95-ms 200 --samples texts.jsonl
 """
 
 import argparse
-import contextlib
 import difflib
 import math
 import os
@@ -103,23 +104,21 @@ def tune(
 
     def has_time() -> bool:
         # A model may take long to load, and each setting that is still to be measured loads it.
-        trial_seconds = load_seconds + statistics.median(durations)
+        trial_seconds = load_seconds + statistics.median(durations or [0])
         reserve = max((1 - share) * time_limit, loads_to_come * trial_seconds)
         return time.monotonic() - started + reserve < time_limit
 
     durations: list[float] = []
-    rig.deadline = started + time_limit - _CLOSING_SECONDS
     load_seconds = time.monotonic() - started
     seconds, share, loads_to_come = probe_seconds(p95_ms, time_limit), _SEARCH_SHARE, 3
     search, today = Search(measure, p95_ms, has_time), Setting.of(config.text)
     with tqdm(total=time_limit, bar_format="{elapsed} |{bar:20}| {desc}", leave=False) as bar:
-        first = None
-        with contextlib.suppress(TimeoutError):
-            callers = min(max(int(p95_ms / rig.latency_alone_ms()), 1), _FIRST_CALLERS)
-            first = search.best_of(today, callers, probes=4)
-        if first is None:
-            too_slow = f"the model was not measured within {time_limit:g} s. Raise --time-limit"
-            raise ToolError(rig.problems.get(today, too_slow))
+        alone = rig.measure_alone()
+        callers = min(max(int(p95_ms / alone.p50_ms), 1), _FIRST_CALLERS)
+        first = search.best_of(today, callers, probes=4)
+        if first is None and today in rig.problems:
+            raise ToolError(rig.problems[today])
+        first = first or alone
         found = search.climb(first, choices_for(config, rig, p95_ms))
         # What is reported comes from longer measurements.
         seconds, share, loads_to_come = 3 * seconds, 1, 1
@@ -173,9 +172,14 @@ def run(options: argparse.Namespace) -> int:
     perf_analyzer.find()  # A first download is not part of the time limit.
     options.output.mkdir(parents=True, exist_ok=True)
     print("Starting Triton ...", file=sys.stderr)
-    started = time.monotonic()
-    with serving_copy(options.directory.resolve(), config.text, options) as rig:
-        search, before, best = tune(config, rig, p95_ms, started, options.time_limit)
+    started, limit = time.monotonic(), options.time_limit
+    deadline = started + limit - _CLOSING_SECONDS
+    try:
+        with serving_copy(options.directory.resolve(), config.text, options, deadline) as rig:
+            search, before, best = tune(config, rig, p95_ms, started, limit)
+    except TimeoutError:
+        too_slow = f"the model was not measured within {limit:g} s. Raise --time-limit"
+        raise ToolError(too_slow) from None
     for setting, problem in rig.problems.items():
         print(f"Skipped {setting}: {problem}", file=sys.stderr)
     rows = [["", "setting", "callers", "per s", "p50 ms", "p95 ms"]]

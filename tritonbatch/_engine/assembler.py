@@ -5,6 +5,7 @@ takes it out responds, and any later outcome for it is dropped.
 """
 
 import threading
+import time
 from collections.abc import Iterable
 
 from .._errors import Failure
@@ -129,7 +130,7 @@ class Assembler:
                             whole[each] = self._parts[request]
             rows = list(whole)
             replies = {r.request: self._builder.build(r.request, whole[r]) for r in rows}
-        self._stats.count_answers(rows)
+        self._stats.latencies.add_ages(rows, time.monotonic())
         self.finish(replies, respond)
 
     def _replace_rows(self, prepared: Prepared, respond: Respond) -> None:

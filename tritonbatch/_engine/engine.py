@@ -90,9 +90,11 @@ class Engine:
         finally:
             current.call = None
 
-    def log_bug(self) -> None:
+    def fail_for_bug(self, requests: list[Request], respond: Respond) -> None:
         with contextlib.suppress(Exception):
             self.log.error(f"a bug in tritonbatch\n{traceback.format_exc()}")
+        problem = "a bug in tritonbatch; see the server's log"
+        self.assembler.collect(failures(requests, "INTERNAL", problem), respond)
 
     def _make_ready(self, rows: list[Rows], respond: Respond) -> list[Rows]:
         """For rows whose next call is `predict`."""

@@ -3,7 +3,7 @@
 import math
 
 from .engine import Engine
-from .records import Call, Reply, Request, Respond, Rows, StageCall, failures
+from .records import Call, Reply, Request, Respond, Rows, StageCall
 from .scheduler import Scheduler
 
 
@@ -34,9 +34,7 @@ class Inline:
             scheduler.timeouts = None
             self._idle.append(scheduler)
         except BaseException:
-            engine.log_bug()
-            outcomes = failures(requests, "INTERNAL", "a bug in tritonbatch; see the server's log")
-            engine.assembler.collect(outcomes, respond)
+            engine.fail_for_bug(requests, respond)
             if engine.steps:
                 engine.steps.free_all_but(engine.assembler.still_open)
         return replies

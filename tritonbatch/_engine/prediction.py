@@ -1,6 +1,5 @@
 """Runs one call: collate, predict, split."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Mapping
@@ -78,19 +77,14 @@ class Predictor:
         # The clock stands still while the call is paused.
         began, clock = time.monotonic(), pauses.own_time if pauses else time.perf_counter
         started = clock()
-        batch, call.batch = call.batch or self._collate(call), None
+        batch = self._collate(call)
         collated = clock()
         if pauses:
             pauses.between_stages()
         with device.inference():
             results = self._predict(batch)
             selection, outputs = self._select(results, call.rows, batch)
-            wait_for_outputs = device.fetch(outputs, signature.options.keep_on_device)
-        if call.following:
-            # If this fails, that call is collated again in its turn, where a failure is its own.
-            with contextlib.suppress(MemoryError, RuntimeError):
-                call.following.batch = self._collate(call.following)
-        fetched = wait_for_outputs()
+            fetched = device.fetch(outputs, signature.options.keep_on_device)
         predicted = clock()
         # No pause may come before the split, because the model may write to its results again.
         outcomes, answers = self._split(selection, fetched, call, batch)
@@ -156,11 +150,9 @@ class Predictor:
     def _predict(self, batch: Batch) -> Any:
         if not self._signature.batched:
             only_row = {name: value[0, ...] for name, value in batch.items()}
-            senders, batch = (
-                batch._senders,
-                hook_argument(only_row, batch.parameters, batch.context),
-            )
-            batch._senders = senders or [({}, 1)]
+            senders = batch._senders or [({}, 1)]
+            batch = hook_argument(only_row, batch.parameters, batch.context)
+            batch._senders = senders
         results = self._hooks.predict(batch)
         return self._hooks.postprocess(results, batch) if self._hooks.postprocess else results
 

@@ -43,6 +43,9 @@ class Preemptive:
         self._backlog: Backlog[Request] = Backlog(
             options.max_queue_rows, options.max_queue_bytes, engine.assembler.rows_left
         )
+        self._limits = (
+            f"max_queue_rows={options.max_queue_rows}, max_queue_bytes={options.max_queue_bytes}"
+        )
         self._closed = False
         # Work that interrupts a call starts with fresh autograd, autocast and context settings on
         # these threads, and leaves those of the paused call alone.
@@ -62,17 +65,18 @@ class Preemptive:
                 refusals = []
                 for request, rows in itertools.groupby(admitted, lambda rows: rows.request):
                     refusals += self._enqueue(request, list(rows))
+            engine.assembler.collect(refusals, self._release)
         except BaseException:
-            engine.log_bug()
-            refusals = failures(requests, "INTERNAL", "a bug in tritonbatch; see the server's log")
-        engine.assembler.collect(refusals, self._release)
+            engine.fail_for_bug(requests, self._release)
         self._wake()
 
     def close(self) -> None:
         self._closed = True
         self._wake()
         self._worker.join(_CLOSE_SECONDS)
-        self._fail_all("UNAVAILABLE", _UNLOADING)
+        assembler = self._engine.assembler
+        held = assembler.open_requests()
+        assembler.collect(failures(held, "UNAVAILABLE", _UNLOADING), self._release)
         for thread in list(self._decoding.values()):
             thread.join(_CLOSE_SECONDS)
         with self._changed:
@@ -87,10 +91,8 @@ class Preemptive:
         count = max((len(each) for each in inputs if has_rows and each.ndim), default=1)
         if count <= options.max_queue_rows and size_of(inputs) <= options.max_queue_bytes:
             return request
-        got = f"got {count} rows of {size_of(inputs)} bytes in all"
-        return replace(
-            request, error=Failure("INVALID_ARG", f"{got}, expected at most {self._limits()}")
-        )
+        got = f"got {count} rows of {size_of(inputs)} bytes in all, expected at most {self._limits}"
+        return replace(request, error=Failure("INVALID_ARG", got))
 
     def _enqueue(self, request: Request, rows: list[Rows]) -> list[Outcome]:
         """Returns the refusals that follow: of this request, or of less urgent ones."""
@@ -107,13 +109,7 @@ class Preemptive:
             self._decoding[level] = self._start_thread(
                 functools.partial(self._next_decoding, level)
             )
-        return (
-            failures(shed, "UNAVAILABLE", f"the queue is full ({self._limits()})") if shed else []
-        )
-
-    def _limits(self) -> str:
-        options = self._options
-        return f"max_queue_rows={options.max_queue_rows}, max_queue_bytes={options.max_queue_bytes}"
+        return failures(shed, "UNAVAILABLE", f"the queue is full ({self._limits})") if shed else []
 
     def _wake(self) -> None:
         with self._changed:
@@ -138,13 +134,8 @@ class Preemptive:
         try:
             self._scheduler.run(choose, self._release)
         except BaseException:
-            self._engine.log_bug()
-            self._fail_all("INTERNAL", "the worker failed; see the server's log")
+            self._engine.fail_for_bug(self._engine.assembler.open_requests(), self._release)
             self._wake()
-
-    def _fail_all(self, code: str, message: str) -> None:
-        assembler = self._engine.assembler
-        assembler.collect(failures(assembler.open_requests(), code, message), self._release)
 
     def _release(self, replies: dict[Request, Reply]) -> None:
         with self._changed:
@@ -175,10 +166,8 @@ class Preemptive:
             return call
 
     def _pauses(self, call: Call) -> Pauses:
-        level, is_wanted = (
-            call.level,
-            functools.partial(self._scheduler.has_work_before, call.level),
-        )
+        level = call.level
+        is_wanted = functools.partial(self._scheduler.has_work_before, level)
         memory_left = call.paused.memory_left if call.paused else 1.0
         memory_left -= call.planner.memory_share(call.size)
 

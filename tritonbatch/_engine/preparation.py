@@ -23,9 +23,7 @@ from .stats import Stats
 _LEAST_BUDGET = 64 << 20  # A small max_bytes is meant for calls, and should not starve the hooks.
 _LOOKAHEAD = 256  # The search for rows of one kind passes over at most this many others.
 _FIRST_GUESS = 8 << 20  # The bytes that the author's code may make of a row, until it has run.
-_SLICE_FASTEST_CALLS = (
-    3  # A slice is this many of a stage's fastest calls, whose cost may be fixed.
-)
+_SLICE_FASTEST_CALLS = 3  # A slice is this many of a stage's fastest calls, as a cost may be fixed.
 
 
 class Stage(Protocol):

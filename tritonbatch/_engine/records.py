@@ -9,7 +9,6 @@ from .._plan.cost import CallSize
 from .._plan.pauses import Pauses
 from .._plan.planner import Planner
 from .._spec.config import SequencePlace
-from .._tensors.batch import Batch
 from .._tensors.layout import Layout
 
 
@@ -122,8 +121,6 @@ class Call:
     pauses: Pauses | None = None  # Set if more urgent work may interrupt this one.
     skipped_padding: bool = False  # `tb.unpadded` sets it.
     is_last: bool = False  # Whether the server will have the outputs before the model runs again.
-    following: "Call | None" = None  # The call to collate while a GPU works on this one.
-    batch: Batch | None = None  # Set if it was collated in that way.
 
 
 class StageCall(NamedTuple):

@@ -34,13 +34,9 @@ class _Line:
         busy_bytes: The memory of the prepared rows that are in a call now.
     """
 
-    __slots__ = ("busy_bytes", "ready", "ready_since", "waiting")
-
     def __init__(self, stages: int) -> None:
         self.ready: list[Rows] = []
-        self.waiting: list[list[Rows]] = [self.ready]
-        for _ in range(stages):
-            self.waiting.append([])
+        self.waiting: list[list[Rows]] = [self.ready, *([] for _ in range(stages))]
         self.ready_since, self.busy_bytes = 0.0, 0
 
 
@@ -134,9 +130,7 @@ class Scheduler:
         call = self._planned.pop(0)
         if self.timeouts or engine.signature.prepared:
             self._start(call.rows)
-        if self._planned:
-            call.following = self._planned[0] if engine.device.is_asynchronous else None
-        elif engine.host.copies_outputs and not (self._on_change or engine.steps):
+        if engine.host.copies_outputs and not (self._planned or self._on_change or engine.steps):
             call.is_last = not any([any(line.waiting) for line in self._lines.values()])
         engine.stats.stage_seconds["plan"] += time.perf_counter() - started
         return call
@@ -170,11 +164,8 @@ class Scheduler:
             if call or self._planned:
                 if self._turns:
                     # The stages that prepare urgent rows share one turn with their `predict`.
-                    shares = (
-                        call
-                        and level == min(lines)
-                        and self._stages_in_turn < len(preparation.stages)
-                    )
+                    has_stages_left = self._stages_in_turn < len(preparation.stages)
+                    shares = call and level == min(lines) and has_stages_left
                     self._stages_in_turn = self._stages_in_turn + 1 if shares else 0
                     self._turns.last_level = math.inf if shares else level
                 return call
@@ -321,11 +312,9 @@ class Scheduler:
             for waiting in line.waiting:
                 waiting[:] = assembler.still_open(waiting)
         for call in self._planned:
-            if (rows := assembler.still_open(call.rows)) != call.rows:
-                call.rows, call.batch = rows, None
-                call.size = (
-                    call.planner.size(rows, rows[0].group.layout.geometry) if rows else call.size
-                )
+            call.rows = assembler.still_open(call.rows)
+            if call.rows:
+                call.size = call.planner.size(call.rows, call.rows[0].group.layout.geometry)
         self._planned = [call for call in self._planned if call.rows]
         if steps and may_free_state:
             steps.free_all_but(assembler.still_open)

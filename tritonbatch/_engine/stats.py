@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
@@ -58,9 +57,6 @@ class Stats:
         if call.rows[0].slot:
             firsts = [each for each in firsts if each.slot.calls == 1]
         self.waits.add_ages(firsts, began)
-
-    def count_answers(self, last_rows: list[Rows]) -> None:
-        self.latencies.add_ages(last_rows, time.monotonic())
 
     def count_failure(self, failure: Failure) -> None:
         self.refusals[failure.code] += 1

@@ -30,6 +30,11 @@ def unpadded(net: Module) -> Module:
     finite values that mean nothing. Where an architecture or an argument is not supported, the
     original runs, and the reason is logged once.
 
+    Positions are counted over a row's real tokens, unless you pass `position_ids`. On a GPU, each
+    layer makes one call of torch's variable-length attention. Where torch has none, attention keeps
+    its padding. A language model's logits keep their padded shape, and on the CPU the padded ones
+    take no memory until they are written.
+
     The result is of the class of `net` and shares its weights. `net` itself is not changed.
     """
     if not isinstance(net, nn.Module):

@@ -151,19 +151,14 @@ class CudaDevice(TorchDevice):
         with self._channel.current():  # Older torch exports the current device's tensors only.
             return self._stager.collate(layout, requests, max_bytes)
 
-    def fetch(self, results: dict[str, Any], keep: bool = False) -> Callable[[], Mapping[str, Any]]:
+    def fetch(self, results: dict[str, Any], keep: bool = False) -> Mapping[str, Any]:
         for name, value in results.items() if not keep else ():
             # A tuple stays a tuple, which is refused as an output on every device.
             listed = isinstance(value, list) and value and isinstance(value[0], torch.Tensor)
             results[name] = list(map(self._to_host, value)) if listed else self._to_host(value)
-        done = self._channel.mark()
-
-        def wait() -> Mapping[str, Any]:
-            done.synchronize()
-            self._arriving.clear()
-            return results
-
-        return wait
+        self._channel.mark().synchronize()
+        self._arriving.clear()
+        return results
 
     def _to_host(self, value: Any) -> Any:
         if not self._channel.is_resident(value) or value.layout is not torch.strided:

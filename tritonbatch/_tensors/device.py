@@ -48,12 +48,12 @@ class Device:
         """An array of the library's as a tensor of a batch. It may share its memory."""
         return array
 
-    def fetch(self, results: dict[str, Any], keep: bool = False) -> Callable[[], Mapping[str, Any]]:
-        """Starts to bring results to the host, and returns a function that waits for them."""
+    def fetch(self, results: dict[str, Any], keep: bool = False) -> Mapping[str, Any]:
+        """Brings results to the host, unless they are to be kept where they are."""
         for name, value in results.items():
             if is_tensor(value) and not (value.is_cpu or keep):
                 results[name] = value.detach().cpu()  # The model uses a device of its own.
-        return lambda: results
+        return results
 
     def settle(self) -> None:
         """Waits until the device has finished with every tensor that it was given."""

@@ -195,7 +195,7 @@ def image(
     """A JPEG, PNG or WebP file, raw or in base64, as upright uint8 sRGB of shape `[3, H, W]`.
 
     Transparency is laid over white. The row's context gets `{"size": (H, W)}`, the size before any
-    resizing, under the input's name.
+    resizing, under the input's name. A PNG's compressed comment or profile may unpack to 1 MiB.
 
     Args:
         size: `(H, W)` to resize to. By default images keep their size.
@@ -203,7 +203,8 @@ def image(
         max_bytes: A longer file is refused.
         max_pixels: A larger image is refused on its header alone.
         backend: "turbo" (simplejpeg for JPEG), "pillow", or a function from a file's bytes to its
-            stored pixels, as `[H, W, 3]` uint8 RGB.
+            stored pixels, as `[H, W, 3]` uint8 RGB. Such a function runs on several threads.
+            Pillow fills in grey a JPEG that ends early but has its end marker.
     """
     check_limits(max_pixels=max_pixels)
     if size is not None and not (

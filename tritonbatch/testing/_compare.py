@@ -132,7 +132,7 @@ class Comparison:
         return "generated input"
 
     def _generated(self, sizes: Sequence[int], **kind: Any) -> Trial:
-        samples = generate(self._model._config, sizes, self._inputs, **kind)
+        samples = generate(self._model._config, sizes, self._inputs, brief=True, **kind)
         return Trial(self._model, samples, self._tolerance)
 
     def _longer_lengths(self, faults: list[str]) -> list[int] | None:

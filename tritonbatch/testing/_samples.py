@@ -57,11 +57,13 @@ def generate(
     inputs: Mapping[str, Input] | None = None,
     optional: bool = False,
     uneven: Literal["axes", "inputs", None] = None,
+    brief: bool = False,
 ) -> list[Arrays]:
     """A one-row request for each length: the size of every variable axis, or a text's words.
 
     With `optional`, optional inputs are sent too. With `uneven`, each further axis of an input, or
     each further input, takes the next of the lengths. Masks and the like follow the first input.
+    With `brief`, a text generator is asked for only a few tokens.
     """
     random = np.random.default_rng(0)
     rows = (1,) if config.max_batch_size else ()
@@ -72,7 +74,8 @@ def generate(
         turns = itertools.cycle(rotated)
         request = {}
         if config.inputs.keys() >= _GENERATOR_INPUTS:
-            requests.append(_prompt(config, length, optional, random))
+            new_tokens = 2 + length % 4 if brief else min(length, _MOST_NEW_TOKENS)
+            requests.append(_prompt(config, length, new_tokens, optional, random))
             continue
         for tensor in sent or config.inputs.values():
             if tensor.optional and tensor.name in ("language", "task"):
@@ -94,9 +97,11 @@ def generate(
     return requests
 
 
-def _prompt(config: ModelConfig, length: int, optional: bool, random: Any) -> Arrays:
+def _prompt(
+    config: ModelConfig, length: int, new_tokens: int, optional: bool, random: Any
+) -> Arrays:
     """A request for a text generator. Its seed makes a sampled answer repeatable."""
-    settings = json.dumps({"max_tokens": min(length, _MOST_NEW_TOKENS), "seed": length})
+    settings = json.dumps({"max_tokens": new_tokens, "seed": length})
     sent = {"text_input": " ".join(random.choice(_WORDS, length)), "sampling_parameters": settings}
     switches = {name: True for name in _GENERATOR_SWITCHES if optional and name in config.inputs}
     return to_requests({**sent, **switches}, config)[0][0]
@@ -145,6 +150,9 @@ def _values(
         low, high = declared.bounds or ((0, 1) if binary else (4, 99))
         low, high = int(np.ceil(max(low, dtype.range[0]))), int(min(high, dtype.range[1]))
         low = max(low, min(4, high - 4))
+        if isinstance(declared.default, int):
+            # It may be a number of steps, and a large one would take minutes.
+            high = min(high, max(declared.default, low + 8))
         values = random.integers(low, min(high, low + 1000), shape, endpoint=True)
     array: NDArray[Any] = values.astype(wire_dtype(dtype))
     return array

@@ -32,21 +32,27 @@ class Rig:
     """
 
     def __init__(
-        self, server: Server, folder: Path, text: str, options: argparse.Namespace
+        self, server: Server, folder: Path, text: str, options: argparse.Namespace, deadline: float
     ) -> None:
         self._folder, self._text = folder, text
         self._address = server.url("grpc").removeprefix("grpc://")
         self._loaded: Setting | None = Setting.of(text)
         self._last: perf_analyzer.Result | None = None  # Since the model was loaded.
-        self.deadline = math.inf
+        self.deadline = deadline
         self.problems: dict[Setting, str] = {}
         file = server.repository.parent / "input.json"
-        self._load, self.requests = prepare_load(options, server.url("grpc"), folder.name, file)
+        self._load, self.requests = prepare_load(
+            options, server.url("grpc"), folder.name, file, timeout=self._seconds_left()
+        )
 
-    def latency_alone_ms(self) -> float:
-        """Under the setting that is loaded. This also warms the model up."""
-        (self._last,) = perf_analyzer.measure([replace(self._load, requests=3)], 1, self.deadline)
-        return self._last.p50_ms
+    def _seconds_left(self) -> float:
+        return min(max(self.deadline - time.monotonic(), 0.01), _LONGEST_LOAD_SECONDS)
+
+    def measure_alone(self) -> Point:
+        """A quick look at one caller, under today's setting. This also warms the model up."""
+        (result,) = perf_analyzer.measure([replace(self._load, requests=3)], 1, self.deadline)
+        self._last = result
+        return Point(Setting.of(self._text), 1, result.throughput, result.p50_ms, result.p95_ms)
 
     def measure(self, setting: Setting, callers: int, seconds: float) -> Point | None:
         load = replace(self._load, concurrency=callers)
@@ -74,13 +80,14 @@ class Rig:
         with tritonclient.grpc.InferenceServerClient(self._address) as control:
             # Unloading first keeps two sets of instances from being in memory at once.
             for change in (control.unload_model, control.load_model):
-                seconds_left = min(self.deadline - time.monotonic(), _LONGEST_LOAD_SECONDS)
-                change(self._folder.name, client_timeout=max(seconds_left, 0))
+                change(self._folder.name, client_timeout=self._seconds_left())
         self._loaded = setting
 
 
 @contextlib.contextmanager
-def serving_copy(model: Path, text: str, options: argparse.Namespace) -> Iterator[Rig]:
+def serving_copy(
+    model: Path, text: str, options: argparse.Namespace, deadline: float = math.inf
+) -> Iterator[Rig]:
     """Serves the model from a folder of links, so that only a copy of its config is changed."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "repository", model.name)
@@ -97,11 +104,11 @@ def serving_copy(model: Path, text: str, options: argparse.Namespace) -> Iterato
         ]
         if not any(b"auto_complete_config" in each.read_bytes() for each in sources):
             flags.append("--disable-auto-complete-config")  # It imports each model twice.
-        with explaining_errors(Server(folder.parent, flags=flags, supply_strategy=True)) as server:
-            rig = Rig(server, folder, text, options)
+        server = Server(folder.parent, flags=flags, supply_strategy=True, deadline=deadline)
+        with explaining_errors(server):
             try:
-                yield rig
+                yield Rig(server, folder, text, options, deadline)
             finally:
-                if time.monotonic() >= rig.deadline:
+                if time.monotonic() >= deadline:
                     server.process.kill()  # It would first finish the load or the requests.
                     server.process.wait()

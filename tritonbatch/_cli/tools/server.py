@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import itertools
+import math
 import os
 import re
 import shlex
@@ -143,6 +144,7 @@ class Server:
         echo: Receives each line of the server's log.
         supply_strategy: Give the batch strategy to each model that imports tritonbatch and has no
             strategy of its own. Otherwise a model has it only if its folder or config says so.
+        deadline: When the start is broken off with TimeoutError, by `time.monotonic`.
     """
 
     def __init__(
@@ -152,12 +154,14 @@ class Server:
         flags: Sequence[str] = (),
         echo: Callable[[str], object] | None = None,
         supply_strategy: bool = False,
+        deadline: float = math.inf,
     ) -> None:
         self.repository = repository.resolve()
         self.ports = dict(zip(_SERVICES, ports or free_ports(3), strict=True))
         self._flags = list(flags)
         self._echo = echo
         self._supply_strategy = supply_strategy
+        self._deadline = deadline
         self._lines: list[str] = []
         self._ready = False
         self._stuck = False
@@ -243,6 +247,8 @@ class Server:
                 if self._stuck or self.process.poll() is not None:
                     self._reader.join(0 if self._stuck else 2)
                     raise ToolError(explain(self.log))
+                if time.monotonic() >= self._deadline:
+                    raise TimeoutError
                 time.sleep(0.05)
         self._ready = True
 

@@ -95,5 +95,7 @@ def forward(
 
     A client gets that model's error code. `dtypes` converts tensors on the way, as in
     `{"attention_mask": "INT64"}`. The default version is the server's choice.
+
+    INVALID_ARG and INTERNAL are traced to their request by halving. Other codes fail the call.
     """
     return _Forward(model, version, dtypes or {})
