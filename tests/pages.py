@@ -52,6 +52,8 @@ def run_examples(page, folder, command, triton):
             assert status == 0, text
     models = sorted(folder.glob("models/*"))
     for model in models:
+        if (model / "samples.jsonl").exists():
+            continue  # `new --from` wrote it, and test_from.py compares each such kind.
         with warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", "no sample was padded"
@@ -66,7 +68,9 @@ def run_examples(page, folder, command, triton):
                 stack.enter_context(triton.copy_of(model))
         for port, protocol in ((8000, "http"), (8001, "grpc")):
             script = script.replace(f"127.0.0.1:{port}", triton.address(protocol))
-        if script:
-            subprocess.run([sys.executable, "-c", script], check=True)
+        # A process of its own would spend seconds on importing torch again.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", ResourceWarning)
+        exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
     if list(folder.glob("test_*.py")):
         subprocess.run([sys.executable, "-m", "pytest", "-q", folder], check=True)

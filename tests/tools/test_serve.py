@@ -183,6 +183,8 @@ def test_the_server_s_other_backends_and_its_own_strategy_stay(command, tmp_path
 
 
 def test_a_misplaced_model_py_does_not_hang(command, tmp_path):
+    """Triton's stub segfaults here, before any Python runs: its destructor reads the shared memory
+    that it has not yet opened. The server then waits for it for ever."""
     folder = write_model(tmp_path / "models" / "m", *PLAIN)
     (folder / "1" / "model.py").rename(folder / "model.py")
     status, text = command("serve", "models", *port_flags())
