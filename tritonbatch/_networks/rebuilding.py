@@ -17,7 +17,7 @@ from .merging import find_siblings, merged_forward
 from .packed_network import Method
 from .packing import UnsupportedError
 from .panels import has_zero_halves
-from .projection import Choice, Projection, choose, is_linear, is_worthwhile, matrix_of
+from .projection import TORCH, Choice, Projection, choose, is_linear, is_worthwhile, matrix_of
 from .regions import Region, find_regions
 from .samples import Sample
 from .unpadded import UnpaddedForward
@@ -178,6 +178,8 @@ class Builder:
         ):
             precision = _lowered(siblings[0], copy.recipe.precision)
             merged = self.choice(siblings, precision)
+            if merged.kernel == TORCH and siblings[0].weight.is_cpu and not precision:
+                continue  # It would save two calls, and handing out the results costs more.
             # The time of the separate products, as a share of the time of the original layers.
             sizes = [len(matrix_of(each)) for each in siblings]
             speeds = [self.choice([each], precision).speed for each in siblings]
