@@ -49,7 +49,7 @@ def post(model, endpoint, body):
 
 def test_the_http_clients_of_the_vllm_backend(chat):
     net, model = chat
-    settings = {"stream": False, "temperature": 0, "max_tokens": 9}
+    settings = {"stream": False, "temperature": 0, "max_tokens": 9, "priority": 1}
     whole = post(model, "generate", {"text_input": "Hello", "parameters": settings}).json()
     assert whole["text_output"] == "Hello" + generated(net, "Hello", 9)
     body = {"text_input": "Hello", "stream": True, "sampling_parameters": '{"max_tokens": 9}'}

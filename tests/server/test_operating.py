@@ -2,6 +2,7 @@
 
 import pytest
 import tritonclient.grpc as grpc
+import urllib3
 from harness import SERVER_FLAGS, Served, Triton, model_files, needs, same, until
 
 from tritonbatch._cli.tools import server as servers
@@ -117,3 +118,27 @@ def predict(self, batch):
 def test_triton_finds_the_readiness_hook_only_where_it_is_needed(served, kind, own, is_found):
     model = served("x INT64 [1]", "y BOOL [2]", READINESS.format(kind, own), batching="")
     same(model.infer({"x": 1})["y"], [[is_found, True]])
+
+
+@pytest.mark.parametrize("scheduler", ["inline", "preemptive"])
+def test_priority_counts_on_the_generate_endpoint_too(served, scheduler):
+    if scheduler == "preemptive":
+        needs("24.06", "the preemptive scheduler")
+    body = f"""
+    options = tb.Options(scheduler="{scheduler}")
+    def predict(self, batch): return {{"y": batch["x"]}}
+    """
+    levels = "priority_levels: 3 default_priority_level: 2"
+    model = served("x FP32 [1]", "y FP32 [1]", body, batching=levels)
+    url = f"{model.triton.server.url('http')}/v2/models/{model.name}/generate"
+    for priority in (1, 3, 3, 9, 0, "high"):
+        request = {"x": 5, "parameters": {"priority": priority}}
+        reply = urllib3.request("POST", url, json=request, headers={"Connection": "close"})
+        assert reply.json()["y"] == 5
+
+    def counts():
+        found = (each for each in model.metrics() if each.name == "tritonbatch_requests_total")
+        return {each.labels["level"]: each.value for each in found}
+
+    until(lambda: sum(counts().values()) == 6)
+    assert counts() == {"1": 1, "2": 3, "3": 2}

@@ -234,6 +234,8 @@ def test_over_http_the_client_points_to_generate_stream_and_that_streams(served)
     url = model.triton.server.url("http")
     with Client(url, model.name) as client, pytest.raises(ValueError) as refused:
         next(client.stream({"x": 2}))
+    with Client(url, model.name) as client, pytest.raises(InferenceError, match=r"call stream\(\)"):
+        client.infer({"x": 2})
     path = str(refused.value).split()[-1]
     events = urllib3.request("POST", url + path, json={"x": 2}, headers={"Connection": "close"})
     assert [json.loads(each)["y"] for each in events.data.split(b"data: ")[1:]] == [0, 1, 2]

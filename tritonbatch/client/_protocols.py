@@ -56,6 +56,8 @@ class InferenceError(Exception):
 def from_status(status: object, message: str) -> InferenceError:
     """For an HTTP status or a gRPC status code."""
     name = str(status)
+    if "support models with decoupled" in message:
+        message += " (call stream(), over gRPC)"
     if name.startswith("StatusCode."):
         name = name.removeprefix("StatusCode.")
         if "Socket closed" in message or "HTTP/1" in message:

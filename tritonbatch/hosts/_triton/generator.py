@@ -130,7 +130,7 @@ class Generator(Model):
     def _make_jobs(self, rows: Batch) -> Mapping[str, Any]:
         """Follows the author's own `preprocess`, whose rows win over the client's."""
         columns = {**rows, **(self._preprocess(rows) if self._preprocess else {})}
-        ours = (LEVEL_PARAMETER, *self._options.group_by)
+        ours = (LEVEL_PARAMETER, "priority", *self._options.group_by)
         reads_parameters = "sampling_parameters" in self._config.inputs
         jobs = []
         for values, sent in zip(

@@ -16,7 +16,7 @@ from ... import _kernel
 from ..._engine.records import HostCapabilities, Reply, Request
 from ..._errors import ConfigError, Failure
 from ..._log import IS_INSIDE_TRITON, printable
-from ..._spec.config import ARRIVAL_PARAMETER, ModelConfig, SequencePlace
+from ..._spec.config import ARRIVAL_PARAMETER, LEVEL_PARAMETER, ModelConfig, SequencePlace
 from ..._spec.dtypes import BF16, BYTES
 from ..._tensors.arrays import torch_module
 from ..._tensors.device import Device
@@ -176,6 +176,10 @@ class Wire:
                     if start != "{" or "," in stamp:
                         parameters = read = json.loads(text)
                         read.pop(ARRIVAL_PARAMETER, None)
+                        # HTTP's generate endpoints pass `priority` on, and do not act on it.
+                        level = read.get("priority")
+                        if self._config.levels and type(level) is int and level > 0:
+                            read[LEVEL_PARAMETER] = level
                 timeout = handle.timeout() / 1e6 if self._has_timeout else 0.0
                 if place and self._has_controls:
                     inputs |= self._controls(place)
