@@ -30,9 +30,9 @@ demo: install
 
 # Many tests spend their time waiting for a server, so there are more workers than cores.
 WORKERS ?= 3
-# Idle threads of torch and NumPy must then sleep, not spin.
-PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) \
-	--dist loadfile --no-loadscope-reorder
+# torch and NumPy then gain nothing by threads. Those that a test asks for must sleep, not spin.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
+	-n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 # Hundreds of processes import the package, so it is compiled once for all of them.
 test: lint

@@ -20,7 +20,8 @@ def parameter(key, value):
 @pytest.fixture
 def model(command):
     def write(name, source="import tritonbatch as tb", batching=LEVELS, extra=""):
-        config, _ = model_files("x FP32 [1]", "y FP32 [1]", "", batching=batching, extra=extra)
+        tensors = ("x FP32 [1]", "y FP32 [1]")
+        config, _ = model_files(*tensors, "", batching=batching, extra=extra, arrays="torch")
         return write_model(Path("models", name), config, source)
 
     return write

@@ -14,6 +14,9 @@ from tritonbatch.testing import Request, assert_batched_equals_alone
 
 RELEASE = ROOT / "tests" / "released" / "0.1"
 DATA = RELEASE / "data"
+# A generated prompt would take sixteen steps in every comparison.
+PROMPTS = {"Hi": 4, "The ship left Lisbon at dawn": 2, "One, two,": 3}
+SAMPLES = {"generate": [{"prompt": text, "max_tokens": count} for text, count in PROMPTS.items()]}
 
 
 def names(path):
@@ -41,7 +44,7 @@ def test_the_snippets(page, command, tmp_path, triton):
 
 @pytest.mark.parametrize("example", released("model_repository/*"), ids=names)
 def test_the_example_models(example):
-    assert_batched_equals_alone(example)
+    assert_batched_equals_alone(example, SAMPLES.get(example.name))
 
 
 @pytest.mark.parametrize("template", released("configs/*"), ids=names)

@@ -123,7 +123,7 @@ def test_the_config_wins_over_options(local):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_kind_gpu_without_cuda_is_a_clear_error(tmp_path):
-    write_model(tmp_path / "m", *model_files(*FIXED, PREDICT))
+    write_model(tmp_path / "m", *model_files(*FIXED, PREDICT, arrays="torch"))
     with pytest.raises(ValueError, match=r"placed on cuda:1, but torch .*KIND_CPU"):
         LocalModel(tmp_path / "m", device="cuda:1")
 

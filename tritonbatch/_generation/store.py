@@ -52,6 +52,7 @@ class KeyValueStore:
         batch.compute = lambda: self.compute([each.slot.state for each in rows])  # type: ignore[attr-defined]
         return batch
 
+    @torch.inference_mode()  # The engine does not enter it for a model that has NumPy arrays.
     def compute(self, rows: list[Row]) -> dict[str, Any]:
         """Takes a step, and returns what each row would say now."""
         if self._generation.batch_key(rows[0].job) is None:
