@@ -56,11 +56,11 @@ def predict(self, batch):
 def test_instance_threads_holds_for_every_library_from_load_on(served, scheduler, monkeypatch):
     if scheduler == "preemptive":
         needs("24.06", "the preemptive scheduler")
-    extra = 'parameters { key: "instance_threads" value { string_value: "1" } }'
+    extra = 'parameters { key: "instance_threads" value { string_value: "3" } }'
     model = served(
         "x INT64 [1]", "y INT64 [4]", THREADS.format(scheduler), batching="", extra=extra
     )
-    same(model.infer({"x": 1})["y"], [[1, 1, 1, 1]])
+    same(model.infer({"x": 1})["y"], [[3, 3, 3, 3]])
 
 
 WARMED = """
