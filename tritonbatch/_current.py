@@ -10,6 +10,7 @@ class _Current(threading.local):
     call: Any = None  # The engine's Call that this thread is working on, if there is one.
     expects_pauses = False  # Whether `tb.interruptible` was used while the model loaded.
     plain = False  # Whether an optimized network must compute as its original does, for a check.
+    checking = False  # Whether its faster operators must run even on input too small to gain.
     warming_up = False  # Whether a network may compile for the inputs that it now gets.
 
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import tritonbatch as tb
 from tritonbatch._current import current
-from tritonbatch._networks import attention, comparing, projection, regions
+from tritonbatch._networks import attention, comparing, projection, rebuilding, regions
 from tritonbatch._networks import optimized as search
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -181,6 +181,122 @@ def test_code_that_counts_on_the_usual_layout_and_keeps_notes(from_rows, winner,
     assert (net.calls, net.seen, net.training) == (0, 0, True)
     close(fast.eval()(IMAGES), net.eval()(IMAGES))
     assert ("convolutions" in said()) == (from_rows == 3)
+
+
+class Branch(nn.Module):
+    """Only `forward(x, y)` reaches the block, so the sample cannot show a fault in it."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.body, self.block = images_net()[:2], block
+
+    def forward(self, x, y=None):
+        x -= 0.5
+        features = self.body(x)
+        return features if y is None else (self.block(features, y), features)
+
+
+class Steps(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.a, self.b = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(2))
+        self.relu, self.steps = nn.ReLU(inplace=True), steps
+
+    def forward(self, x, y):
+        return self.steps(self, x, y)
+
+
+def adds_in_place(block, x, y):
+    x += block.a(x)
+    x *= y
+    return block.relu(block.b(x))
+
+
+@pytest.mark.parametrize("shape", [(32, 1, 1), (3, 32, 5, 7)])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda block, x, y: block.a(x) + block.b(block.relu(x)),
+        lambda block, x, y: block.a(x) + y,
+        lambda block, x, y: block.a(x[..., :1, :1]) + y,
+        lambda block, x, y: block.relu(block.a(x)).view(3, -1),
+        adds_in_place,
+    ],
+)
+def test_a_branch_that_the_sample_does_not_take(steps, shape, winner):
+    net, y = Branch(Steps(steps)).eval(), torch.randn(shape)
+    close(tb.optimized(net)(IMAGES.clone(), y), net(IMAGES.clone(), y))
+
+
+class Heads(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.a, self.b, self.steps = nn.Linear(8, 8), nn.Linear(8, 8), steps
+
+    def forward(self, x, flat=False):
+        x -= 0.5
+        first, second = self.steps(self, x)
+        return first.view(-1) if flat else first + second
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_merged_layers_that_only_large_calls_use(writes, winner, monkeypatch, said):
+    def steps(net, x):
+        first = net.a(x)
+        return first, net.b(x.add_(first) if writes else x)
+
+    choose = rebuilding.choose
+    monkeypatch.setattr(rebuilding, "choose", lambda *a: choose(*a)._replace(least_rows=48))
+    net, x = Heads(steps).eval(), torch.randn(64, 8)
+    fast = tb.optimized(net)
+    assert ("merged" in said()) != writes
+    for flat in (False, True):
+        close(fast(x.clone(), flat), net(x.clone(), flat))
+
+
+def test_a_nan_stays_one(winner):
+    net, images = images_net(), IMAGES.clone()
+    images[1, 0, 0, 0] = torch.nan
+    close(tb.optimized(net)(images), net(images), equal_nan=True)
+
+
+class Levelled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+        self.register_buffer("level", torch.zeros(8))
+
+    def forward(self, x):
+        self.level = 0.9 * self.level + x.mean((0, 1))
+        return nn.functional.dropout(self.layer(x - self.level), training=self.training)
+
+
+def test_a_network_that_replaces_its_buffer_and_reads_its_own_mode(winner):
+    net, x = Levelled(), torch.randn(2, 3, 8)
+    twin, fast = copy.deepcopy(net).eval(), tb.optimized(net).eval()
+    assert not net.level.any()
+    close(fast(x), twin(x))
+
+
+@pytest.mark.parametrize("wrap", [tb.optimized, tb.unpadded])
+def test_eval_reaches_the_network_inside(wrap, winner):
+    net = build("xglm", ffn_dim=48)
+    assert_equals_alone(copy.deepcopy(net), wrap(net.train()).eval(), batch())
+
+
+@pytest.mark.parametrize("wrap", [tb.optimized, tb.unpadded])
+def test_a_network_that_replaces_its_layers_for_short_rows(wrap, winner, reasons):
+    net, inputs = build("big_bird", block_size=8, num_random_blocks=1), of_lengths([128])
+    expected = net(**inputs).last_hidden_state
+    for each in (wrap(net), net):
+        close(each(**inputs).last_hidden_state, expected)
+    assert "replaces its own layers" in reasons()[0]
+
+
+@pytest.mark.parametrize("kind", ["nystromformer", "xlnet"])
+def test_a_network_that_reads_its_padding_or_states_no_length(kind, winner):
+    net = build(kind, d_head=8, d_inner=48, use_mems_eval=False)
+    assert_equals_alone(net, tb.optimized(net), batch())
 
 
 class Unguessable(nn.Module):

@@ -67,7 +67,7 @@ class Convolution(nn.Module):
         if operator and shortcut is None:
             result = operator.default(lowered, *settings, self.activation or "none", [], algorithm)
             return result.to(images.dtype)
-        if operator and not self.precision and not algorithm and shortcut.dtype == images.dtype:
+        if operator and not self.precision and not algorithm and self._fits(shortcut, images):
             activation = self.activation or None
             return operator.binary(lowered, shortcut, *settings, "add", None, activation, [], None)
         if operator:
@@ -78,6 +78,17 @@ class Convolution(nn.Module):
         result = result.to(images.dtype)
         result = result if shortcut is None else result + shortcut
         return result.relu_() if self.activation == "relu" else activate(result)
+
+    def _fits(self, shortcut: Any, images: torch.Tensor) -> bool:
+        """Whether the shortcut has the type and shape of the result, as oneDNN needs."""
+        layer, (padding, stride, dilation, _) = self.layers[0], self._geometry
+        axes = zip(images.shape[2:], padding, stride, dilation, layer.kernel_size, strict=True)
+        sides = [
+            (size + 2 * pad - gap * (taps - 1) - 1) // step + 1
+            for size, pad, step, gap, taps in axes
+        ]
+        is_alike = isinstance(shortcut, torch.Tensor) and shortcut.dtype == images.dtype
+        return is_alike and shortcut.shape == (len(images), layer.out_channels, *sides)
 
     def _prepare(self, shape: torch.Size | None = None) -> tuple[str, Any, Any]:
         layer, *norms = self.layers

@@ -79,11 +79,44 @@ def open_modules(net: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Modul
             yield from open_modules(child, f"{path}.{name}" if path else name)
 
 
+def wrapper_of(net: Module, forward: Forward) -> Module:
+    """A copy of the network that is called through `forward`, and changes its mode with it."""
+    wrapper = shallow_copy(net)
+    vars(wrapper).update(forward=forward, train=functools.partial(_train_both, wrapper, net))
+    return wrapper
+
+
+def _train_both(wrapper: nn.Module, net: nn.Module, mode: bool = True) -> nn.Module:
+    net.train(mode)
+    wrapper.training = mode
+    return wrapper
+
+
+class Snapshot:
+    """The attributes, buffers and parts of each module, any of which a call may replace."""
+
+    def __init__(self, net: nn.Module) -> None:
+        tables = (t for each in net.modules() for t in (vars(each), each._buffers, each._modules))
+        self._saved: list[tuple[Any, Any]] = [(table, dict(table)) for table in tables]
+
+    def restore(self, keep_additions: bool = False) -> bool:
+        """Returns whether there was anything to undo."""
+        has_changed = False
+        for table, saved in self._saved:
+            added = () if keep_additions else table.keys() - saved.keys()
+            if added or any(table.get(name) is not value for name, value in saved.items()):
+                has_changed = True
+                table.update(saved)
+                for name in added:
+                    del table[name]
+        return has_changed
+
+
 @contextlib.contextmanager
 def trial(net: nn.Module) -> Iterator[None]:
-    """For calls on made-up input. They leave the network's mode, its buffers and torch's random
-    numbers as they were, and the scheduler does not take them for a call of its own."""
-    training = [module for module in net.modules() if module.training]
+    """For calls on made-up input. They leave the network's mode, parts and buffers and torch's
+    random numbers as they were, and the scheduler does not take them for a call of its own."""
+    snapshot, training = Snapshot(net), [each for each in net.modules() if each.training]
     small = [each for each in net.buffers() if each.nbytes <= _SAVED_BUFFER_BYTES]
     saved = [each.clone() for each in small]
     device = next(net.parameters(), torch.empty(0)).device
@@ -104,5 +137,7 @@ def trial(net: nn.Module) -> Iterator[None]:
                         buffer.copy_(values)
     finally:
         current.call = call
-        for module in training:
+        # transformers adds hooks on first use, and an attribute that says so.
+        snapshot.restore(keep_additions=True)
+        for module in training:  # A scripted module keeps its mode out of the snapshot's sight.
             module.training = True

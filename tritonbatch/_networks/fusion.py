@@ -4,6 +4,7 @@ torch.fx shows which value goes where. It traces small blocks only, so the rest 
 the Python that its author wrote, with its hooks and its chances to pause.
 """
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -14,12 +15,12 @@ from torch import fx, nn
 from torch.nn import functional
 
 from .convolution import is_convolution, is_foldable
-from .copies import is_opaque
+from .copies import Snapshot, is_opaque
 from .derived import may_replace
 from .projection import has_hooks, is_linear
 
 _MOST_LAYERS = 4  # A bottleneck block with its shortcut has this many.
-_ADDITIONS = (operator.add, operator.iadd, torch.add)
+_READERS = (nn.Conv2d, nn.BatchNorm2d, nn.AvgPool2d, nn.MaxPool2d, nn.Identity, nn.Linear)
 _ACTIVATIONS: dict[Any, str] = {
     functional.relu: "relu",
     torch.relu: "relu",
@@ -84,7 +85,28 @@ def fuse(module: nn.Module, replace: Callable[[Chain], nn.Module | None]) -> Non
         vars(module)["forward"] = FusedForward(module, fused)
 
 
+class _Value(fx.Proxy):
+    """torch.fx's own would record `x += y` as `x = x + y`, which leaves the caller's `x` alone."""
+
+    def _in_place(self, function: Any, other: Any) -> Any:
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+    __iadd__ = functools.partialmethod(_in_place, operator.iadd)
+    __isub__ = functools.partialmethod(_in_place, operator.isub)
+    __imul__ = functools.partialmethod(_in_place, operator.imul)
+    __itruediv__ = functools.partialmethod(_in_place, operator.itruediv)
+    __ifloordiv__ = functools.partialmethod(_in_place, operator.ifloordiv)
+    __imod__ = functools.partialmethod(_in_place, operator.imod)
+    __ipow__ = functools.partialmethod(_in_place, operator.ipow)
+    __iand__ = functools.partialmethod(_in_place, operator.iand)
+    __ior__ = functools.partialmethod(_in_place, operator.ior)
+    __ixor__ = functools.partialmethod(_in_place, operator.ixor)
+
+
 class _Tracer(fx.Tracer):
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Value(node, self)
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         return is_linear(module) or is_opaque(module) or super().is_leaf_module(module, name)
 
@@ -96,17 +118,12 @@ def _trace(block: nn.Module) -> fx.Graph | None:
         return None
     if any(map(has_hooks, block.modules())):
         return None
-    before = [(each, dict(vars(each))) for each in block.modules()]
+    before = Snapshot(block)
     try:
         graph = _Tracer().trace(block)
     except Exception:  # Its steps depend on the data.
         graph = None
-    keeps_values = False
-    for each, attributes in before:
-        if any(attributes.get(name) is not value for name, value in vars(each).items()):
-            keeps_values = True
-            vars(each).clear()
-            vars(each).update(attributes)
+    keeps_values = before.restore()
     if graph is None or keeps_values or any(node.op == "get_attr" for node in graph.nodes):
         return None
     return graph
@@ -118,7 +135,14 @@ def _chain_from(first: fx.Node, block: nn.Module) -> Chain | None:
         return block.get_submodule(str(node.target)) if node and is_module else None
 
     def following() -> fx.Node | None:
-        return next(iter(nodes[-1].users)) if len(nodes[-1].users) == 1 else None
+        """The chain runs in the place of its last step. So it ends before any other step that
+        might write to its input."""
+        if len(nodes[-1].users) != 1:
+            return None
+        (user,), between = nodes[-1].users, nodes[-1].next
+        while between is not user and type(called(between)) in _READERS:
+            between = between.next
+        return user if between is user else None
 
     layer = called(first)
     if first._erased or not (layer and (is_linear(layer) or is_convolution(layer))):
@@ -133,7 +157,7 @@ def _chain_from(first: fx.Node, block: nn.Module) -> Chain | None:
         elif module and is_foldable(module):
             nodes.append(step)
             layers.append(module)
-        elif step.target in _ADDITIONS and not step.kwargs and len(step.all_input_nodes) == 2:
+        elif _adds_shortcut(step, nodes[-1]):
             (shortcut,) = (each for each in step.all_input_nodes if each is not nodes[-1])
             nodes.append(step)
         else:
@@ -142,6 +166,13 @@ def _chain_from(first: fx.Node, block: nn.Module) -> Chain | None:
     if step and activation:
         nodes.append(step)
     return Chain(nodes, tuple(layers), shortcut, activation) if nodes[1:] else None
+
+
+def _adds_shortcut(step: fx.Node, value: fx.Node) -> bool:
+    """The sum may overwrite the chain's own value, but not the shortcut."""
+    is_own = step.target is operator.iadd and step.args[0] is value
+    is_sum = is_own or step.target in (operator.add, torch.add)
+    return is_sum and not step.kwargs and len(step.all_input_nodes) == 2
 
 
 def _activation(node: fx.Node, module: nn.Module | None) -> str:

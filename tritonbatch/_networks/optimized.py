@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from .._current import switched_on
 from .._log import log
 from .comparing import race
 from .convolution import WINOGRAD, is_convolution
-from .copies import copy_tree, is_opaque, shallow_copy, trial
+from .copies import copy_tree, is_opaque, trial, wrapper_of
 from .interruptible import is_marked, mark_layers
 from .projection import PACKED, TORCH
 from .rebuilding import Builder, Copy, Recipe
@@ -70,8 +70,7 @@ def optimized(
     log.info(f"{name} runs {search.summary(copy)}")
     for warning in search.warnings:
         log.warning(f"{name} {warning}")
-    wrapper: Module = shallow_copy(copy.net)
-    vars(wrapper)["forward"] = _OptimizedForward(net, copy, search.sample)
+    wrapper: Module = wrapper_of(copy.net, _OptimizedForward(net, copy, search.sample))
     if is_interruptible:
         mark_layers(wrapper)
     return wrapper
@@ -173,16 +172,25 @@ class _Search:
         try:
             with trial(self._original):
                 copy = self._builder.build(recipe)
-            if self.sample and recipe != Recipe():
-                with trial(copy.net):
-                    found = _warm_up(copy, self.sample)
-                if not self.sample.agree(found, self._expected, recipe.precision):
-                    self._problem = "its answers differ"
-                    return None
+            if self.sample and recipe != Recipe() and not self._is_right(copy, self.sample):
+                self._problem = "its answers differ"
+                return None
             return copy
         except Exception as error:
             self._problem = f"it raises {type(error).__name__}: {error}".partition("\n")[0]
             return None
+
+    def _is_right(self, copy: Copy, sample: Sample) -> bool:
+        with trial(copy.net), switched_on("checking"):
+            found = _warm_up(copy, sample)
+        if sample.agree(found, self._expected, copy.recipe.precision):
+            return True
+        if wrapped_network(copy.net) is None:
+            return False
+        # The original may be the one that errs, on its padding. Without the faster operators, an
+        # unpadded copy is what the self-check has found equal to each row alone.
+        with trial(copy.net), switched_on("plain"):
+            return sample.agree(found, sample.run(copy.net), copy.recipe.precision)
 
     def _winner(self, copies: list[Copy], repeats: int = 1) -> Copy:
         seconds = self._seconds(copies, repeats) if copies[1:] else {0: 0.0}
@@ -224,6 +232,10 @@ class _OptimizedForward:
     def __init__(self, original: nn.Module, copy: Copy, sample: Sample | None) -> None:
         self.original = original
         self._copy, self._sample = copy, sample
+        self._drops_nan = any(each.activation == "relu" for each in copy.operators)
+        self._changes_layout = bool(copy.recipe.convolutions) or any(
+            len(each.layers) > 1 for each in copy.operators
+        )
 
     @property
     def __wrapped__(self) -> Any:
@@ -243,19 +255,33 @@ class _OptimizedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self._copy.net.forward
-        if not self._copy.recipe.convolutions:
+        if not (self._changes_layout or self._drops_nan):
             return forward(*args, **kwargs)
+        leaves, structure = tree_flatten((args, kwargs))
+        if self._drops_nan and not all(map(_is_finite, leaves)):
+            with switched_on("plain"):  # A fused ReLU would turn a NaN into a plausible zero.
+                return forward(*args, **kwargs)
+        # A branch that the sample did not take may count on a tensor's usual layout. The call is
+        # then repeated, on inputs that the first try has not written to.
+        may_repeat = all(isinstance(x, torch.Tensor | int | float | None) for x in leaves)
+        spare = [x.clone() if may_repeat and isinstance(x, torch.Tensor) else x for x in leaves]
         try:
             output = forward(*args, **kwargs)
         except RuntimeError as error:
-            # A branch that the sample did not take may count on the usual layout of an image.
-            leaves = tree_leaves((args, kwargs))
-            may_repeat = all(isinstance(x, torch.Tensor | int | float | None) for x in leaves)
             if not (may_repeat and "view size is not compatible" in str(error)):
                 raise
+            args, kwargs = tree_unflatten(spare, structure)
             with switched_on("plain"):
                 return forward(*args, **kwargs)
-        return tree_map_only(torch.Tensor, _in_usual_layout, output)
+        if self._copy.recipe.convolutions:
+            return tree_map_only(torch.Tensor, _in_usual_layout, output)
+        return output
+
+
+def _is_finite(value: object) -> bool:
+    """The fused operators are for the CPU, so this never waits for a GPU."""
+    is_checked = isinstance(value, torch.Tensor) and value.is_cpu and value.is_floating_point()
+    return not is_checked or bool(value.sum(dtype=torch.float32).isfinite())  # type: ignore[attr-defined]
 
 
 def _in_usual_layout(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .._current import current
 from .comparing import is_close, race
 from .derived import Derived, may_replace
 from .panels import by_panels, has_zero_halves, to_panels
@@ -118,8 +119,11 @@ class Projection(nn.Module):
         return sum(each.weight.numel() for each in self.layers) * size
 
     def applies_to(self, values: torch.Tensor) -> bool:
-        is_large = torch.compiler.is_compiling() or values.numel() >= max(self._least_values, 1)
-        return is_large and may_replace(values) and values.dtype == self.layers[0].weight.dtype
+        if not (may_replace(values) and values.dtype == self.layers[0].weight.dtype):
+            return False
+        if torch.compiler.is_compiling() or values.numel() >= max(self._least_values, 1):
+            return True
+        return current.checking and values.numel() > 0
 
     def forward(self, values: torch.Tensor) -> Any:
         if not self.applies_to(values):

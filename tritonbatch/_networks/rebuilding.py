@@ -11,7 +11,7 @@ from torch import nn
 
 from .attention import host_kernel_is_faster
 from .convolution import Convolution, is_convolution
-from .copies import copy_tree, is_opaque, open_modules
+from .copies import copy_tree, is_opaque, open_modules, trial
 from .fusion import Chain, fuse
 from .merging import find_siblings, merged_forward
 from .packed_network import Method
@@ -173,9 +173,9 @@ class Builder:
 
     def _merge(self, copy: Copy, layers: list[nn.Module]) -> None:
         assert self._sample
-        for siblings in find_siblings(
-            layers, functools.partial(self._sample.first_row().run, copy.net)
-        ):
+        with trial(copy.net):
+            found = find_siblings(layers, functools.partial(self._sample.first_row().run, copy.net))
+        for siblings in found:
             precision = _lowered(siblings[0], copy.recipe.precision)
             merged = self.choice(siblings, precision)
             if merged.kernel == TORCH and siblings[0].weight.is_cpu and not precision:

@@ -1,5 +1,6 @@
 """Makes up an input for a network, to time it and to check its answers."""
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -61,13 +62,12 @@ class Sample:
 
 def find_sample(net: nn.Module) -> tuple[Sample, Any] | None:
     """An input that the network accepts, with its output."""
-    for sample in _guesses(net):
-        try:
-            output = sample.run(net)
-            if sample.agree(output, output, None):
-                return sample, output
-        except Exception:  # The guess was wrong.
-            continue
+    with contextlib.suppress(Exception):  # The network cannot even be asked about its input.
+        for sample in _guesses(net):
+            with contextlib.suppress(Exception):  # The guess was wrong.
+                output = sample.run(net)
+                if sample.agree(output, output, None):
+                    return sample, output
     return None
 
 
@@ -92,7 +92,8 @@ def _guesses(net: Any) -> Iterator[Sample]:
     ):
         table = net.get_input_embeddings() if main else table
         count = len(table.weight)
-        width = min(_TEXT_LENGTHS[0], getattr(config, "max_position_embeddings", None) or 1 << 30)
+        limit = getattr(config, "max_position_embeddings", None) or -1  # XLNet's "none" is -1.
+        width = min(_TEXT_LENGTHS[0], limit) if limit > 0 else _TEXT_LENGTHS[0]
         shape = (len(_TEXT_LENGTHS), width)
         ids = torch.randint(count // 4, max(count * 3 // 4, 1), shape, generator=random)
         ids, mask = (

@@ -62,8 +62,10 @@ class _SelfCheck:
         net, arguments = self._net, self._arguments(self._ids)
         # These calls come first for a second reason. transformers installs the hooks that record
         # hidden states on first use, and must note that on the network, not on a call's copy of it.
-        rows = enumerate(self._mask.bool())
+        rows, parts = enumerate(self._mask.bool()), list(net.modules())
         alone = [net.forward(**rows_of(arguments, [row], real)) for row, real in rows]
+        if parts != list(net.modules()):  # BigBird does. The trial would say nothing of long rows.
+            raise UnsupportedError("it replaces its own layers when a row is short")
         shapes = {
             name: {tensors_in(each[name])[0].shape for each in alone}
             for name, value in alone[0].items()

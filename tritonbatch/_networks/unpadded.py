@@ -10,7 +10,7 @@ from torch import nn
 
 from .._current import current
 from .._log import log
-from .copies import shallow_copy
+from .copies import wrapper_of
 from .packed_network import Method
 from .packing import UnsupportedError
 from .padded_call import require_supported, run_without_padding, setting, without_mask
@@ -126,9 +126,7 @@ class UnpaddedForward:
         return self.original.forward
 
     def wrapper(self) -> Any:
-        wrapper = shallow_copy(self.original)
-        vars(wrapper)["forward"] = self
-        return wrapper
+        return wrapper_of(self.original, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._positional, args, strict=False)) | kwargs
