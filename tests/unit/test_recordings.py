@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import struct
 
 import av
@@ -118,17 +119,39 @@ def test_a_file_that_is_unsized_or_cut_off_gives_what_it_holds():
         assert np.array_equal(samples, decoded(whole)[: len(samples)])
 
 
-@pytest.mark.parametrize("kind", ["flac", "m4a"])
+@pytest.mark.parametrize("kind", ["flac", "m4a", "opus", "ogg-flac", "webm"])
 def test_damage_within_a_file_is_refused(kind):
-    file = recording(kind)
+    file = recording(kind, seconds=12)
     middle = len(file) // 2
     assert "damaged" in str(decoded(file[:middle] + b"\x55" * 900 + file[middle + 900 :]))
+
+
+@pytest.mark.parametrize("kind", ["wav", "m4a"])
+def test_joined_files_of_which_ffmpeg_reads_only_the_first_are_refused(kind):
+    assert "joined end to end" in str(decoded(recording(kind) + recording(kind, seconds=2)))
+
+
+@pytest.mark.parametrize("container", ["ogg", "webm"])
+def test_a_recorder_s_pause_is_no_damage(container):
+    file = io.BytesIO()
+    with av.open(io.BytesIO(recording("opus"))) as source, av.open(file, "w", container) as output:
+        stream = output.add_stream_from_template(source.streams.audio[0])
+        for number, packet in enumerate(each for each in source.demux() if each.size):
+            packet.pts = packet.dts = packet.pts + 96000 * (number > 70)
+            packet.stream = stream
+            output.mux(packet)
+    assert abs(len(decoded(file.getvalue())) - 3 * RATE) < 1500
+
+
+def test_tags_between_and_after_packets_are_skipped():
+    file = recording("aac")
+    assert np.array_equal(decoded(2 * (file + b"TAG" + bytes(125))), decoded(2 * file))
 
 
 @pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "webm"])
 def test_the_limit_on_duration_needs_no_header(kind):
     file = recording(kind, piped=True)
-    assert "got 3.0 seconds of sound, expected at most 2" in str(decoded(file, max_seconds=2))
+    assert re.search(r"got 3\.0\d* seconds .* at most 2", str(decoded(file, max_seconds=2)))
     assert len(decoded(file, max_seconds=3.1)) >= 3 * RATE
 
 

@@ -19,6 +19,10 @@ from ._text import base64_reader
 _CONTAINERS = "wav,w64,flac,mp3,ogg,matroska,mov,aac"
 _EXPECTED = "a WAV, FLAC, MP3, Ogg, WebM, M4A or AAC file"
 _JOINABLE = ("mp3", "aac")  # Where such files were joined there is a tag, which players skip.
+_RESYNCHRONISED = ("ogg", "matroska")  # After damage, FFmpeg goes on at the next page or cluster.
+_GAP_SECONDS, _FRAMING_BYTES = 0.1, 300  # An Ogg page's header has up to 282 bytes.
+# These state their own end, where FFmpeg stops. A further file would have the same bytes here.
+_SIGNATURES = {"wav": slice(8, 16), "mov": slice(4, 12)}
 _RATES = range(1000, 768_001)  # Resampling from any other would take unbounded time or memory.
 _BLOCK_SAMPLES = 1 << 15
 _UNMEASURED_SAMPLES = 1 << 24  # Decoding this many takes a moment. More are counted first.
@@ -40,7 +44,7 @@ class _Audio(ParallelDecoder):
             "protocol_whitelist": "none",
             # Opening a file would otherwise decode its pictures, and seconds of its sound.
             "codec_whitelist": "none",
-            "probesize": "32",
+            "probesize": "4096",  # It also limits the length of a tag between AAC packets.
             "max_probe_packets": "0",
             "max_size": "16384",  # The bytes in a packet of a WAV file. The first is searched.
         }
@@ -54,20 +58,22 @@ class _Audio(ParallelDecoder):
         return file.getvalue()
 
     def _decoded_bytes(self, item: bytes) -> int:
-        with contextlib.suppress(RequestError), self._opened(item) as file:
+        with contextlib.suppress(RequestError), self._opened(self._raw(item)) as file:
             stated = file.duration / self._av.time_base if file.duration else math.inf
             return 4 * int(self._rate * min(max(stated, 0), self._max_seconds))
         return 0  # Decoding will refuse it, and say why.
 
-    @contextlib.contextmanager
-    def _opened(self, item: bytes) -> Iterator[Any]:
-        data = item
+    def _raw(self, item: bytes) -> bytes:
         with contextlib.suppress(RequestError):
             if item[:64].isascii() and b"\0" not in item[:64]:
-                data = self._from_base64(item)
+                return self._from_base64(item)
+        return item
+
+    @contextlib.contextmanager
+    def _opened(self, item: bytes) -> Iterator[Any]:
         try:
             file = self._av.open(
-                io.BytesIO(data), "r", container_options=self._options, metadata_errors="ignore"
+                io.BytesIO(item), "r", container_options=self._options, metadata_errors="ignore"
             )
         except (self._av.FFmpegError, OSError, ValueError):
             found = f"{len(item)} bytes that start with {item[:12]!r}"
@@ -80,11 +86,10 @@ class _Audio(ParallelDecoder):
             try:
                 yield file
             except (self._av.FFmpegError, OSError):
-                kind = file.format.name.upper()
-                raise RequestError(f"got a damaged {kind} file, expected a whole one") from None
+                raise _damaged(file) from None
 
     def _read(self, item: bytes) -> Decoded:
-        blocks = [np.zeros(0, np.float32)]
+        blocks, item = [np.zeros(0, np.float32)], self._raw(item)
         note: dict[str, int] = {}
         with self._opened(item) as file:
             # Files that were joined may differ in their rate or their channels.
@@ -105,7 +110,7 @@ class _Audio(ParallelDecoder):
         if is_flac := file.format.name == "flac":
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
         seconds, samples, invalid, next_sample = 0.0, 0, None, math.inf
-        for packet in file.demux(stream):
+        for packet in self._packets(file, item):
             if invalid and packet.size and not is_joinable:
                 raise invalid
             try:
@@ -115,7 +120,7 @@ class _Audio(ParallelDecoder):
             for frame in frames:
                 if is_flac and frame.pts is not None:  # FFmpeg passes over a damaged frame.
                     if frame.pts > next_sample:
-                        raise RequestError("got a damaged FLAC file, expected a whole one")
+                        raise _damaged(file)
                     next_sample = frame.pts + frame.samples
                 if (rate := frame.sample_rate) not in _RATES:
                     raise RequestError(f"got {rate} Hz, expected {_RATES[0]} to {_RATES[-1]}")
@@ -127,6 +132,28 @@ class _Audio(ParallelDecoder):
         if invalid and not samples:
             raise invalid
 
+    def _packets(self, file: Any, item: bytes) -> Iterator[Any]:
+        """Those of the sound. It raises where FFmpeg would pass over some without a word."""
+        stream, kind = file.streams.audio[0], file.format.name.partition(",")[0]
+        end, next_time, has_gap, has_skipped = 0, math.inf, False, False
+        longest_gap = int(_GAP_SECONDS / stream.time_base)
+        for packet in file.demux():
+            if packet.size:
+                start = max(packet.pos or 0, end)  # The packets of an Ogg page share a position.
+                has_skipped |= bool(end) and start - end > _FRAMING_BYTES
+                end = start + packet.size
+            if packet.stream_index != stream.index:
+                continue
+            if kind in _RESYNCHRONISED and packet.pts is not None:
+                has_gap |= packet.pts - next_time > longest_gap
+                next_time = packet.pts + (packet.duration or 0)
+            yield packet
+        # A gap in time alone is a recorder's pause, and bytes alone are an index or a tag.
+        if has_gap and has_skipped:
+            raise _damaged(file)
+        if kind in _SIGNATURES and item.find(item[_SIGNATURES[kind]], max(end, 16)) >= 0:
+            raise RequestError("got several files joined end to end, expected one file")
+
     def _check_duration(self, item: bytes, decoded_seconds: float) -> None:
         """Adds up the packets' durations, which is far quicker than decoding them."""
         with self._opened(item) as file:
@@ -134,7 +161,7 @@ class _Audio(ParallelDecoder):
             seconds = sum(packet.duration or 0 for packet in file.demux(stream)) * stream.time_base
         # Packets also hold the encoder's lead-in, which is not part of the sound.
         if seconds > self._max_seconds + 1 or decoded_seconds > self._max_seconds + 1e-6:
-            found = f"{max(float(seconds), decoded_seconds):.1f} seconds of sound"
+            found = f"{round(max(float(seconds), decoded_seconds), 3)} seconds of sound"
             raise RequestError(f"got {found}, expected at most {self._max_seconds:g}")
 
     def _mixed(self, frames: Iterator[Any], channels: int) -> Iterator[Any]:
@@ -152,6 +179,11 @@ class _Audio(ParallelDecoder):
         stream = self._soxr.ResampleStream(rate, self._rate, 1)
         end = np.zeros(0, np.float32)
         return [*map(stream.resample_chunk, blocks), stream.resample_chunk(end, last=True)]
+
+
+def _damaged(file: Any) -> RequestError:
+    found = f"a damaged {file.format.name.upper()} file, or joined ones that differ in form"
+    return RequestError(f"got {found}, expected a whole one")
 
 
 def _form(frame: Any) -> tuple[int, int, str]:
