@@ -83,7 +83,10 @@ def test_pooling_dense_layers_and_prompts_come_from_the_model_s_files(
     dense.append(modules.Dense(9, 5, False, torch.nn.Identity()))
     prompts = {"query": 'ask: "\n__import__("os").abort()\n\\1 🙂 ', "passage": "text: "}
     peer = SentenceTransformer(
-        modules=[first, pooling, *dense], prompts=prompts, default_prompt_name="passage"
+        modules=[first, pooling, *dense],
+        prompts=prompts,
+        default_prompt_name="passage",
+        truncate_dim=4,
     )
     peer.save(str(tmp_path / "it's saved"))
     folder = new("it's saved")
@@ -119,6 +122,8 @@ def assert_labels(found, expected):
 def test_a_text_classifier(new, tmp_path, problem):
     settings = {"vocab_size": 30522, "num_labels": 3, "problem_type": problem}
     name = saved(build("bert", "ForSequenceClassification", **settings), tmp_path / "net")
+    settings = tmp_path / "net" / "tokenizer_config.json"  # tokenizer.json says otherwise.
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_lower_case": False}))
     with LocalModel(new(name)) as model:
         found = model.execute([{"text": each} for each in TEXTS])
     assert_labels(found, transformers.pipeline("text-classification", name)(TEXTS))
@@ -165,6 +170,11 @@ def test_a_translator_gives_the_text_of_generate(new):
     [
         (None, "was not found"),
         ("{", "cannot be read"),
+        ({"model_type": "bert", "hidden_size": "wide"}, "cannot be read"),
+        ({"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]}, "--template ragged"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "has no weights"),
+        ({"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"]}, "pad_token"),
+        ({"model_type": "xlnet", "architectures": ["XLNetForTokenClassification"]}, "no greatest"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "--template text"),
         ({"model_type": "detr", "architectures": ["DetrForObjectDetection"]}, "is a DetrFor"),
         ({"model_type": "bert", "architectures": ["Own"], "auto_map": {"a": "b"}}, "remote code"),
@@ -178,3 +188,24 @@ def test_what_it_cannot_serve_is_refused_and_nothing_is_written(command, tmp_pat
     status, text = command("new", "models/m", "--from", "./net")
     assert (status, words in text, "--template" in text) == (1, True, True), text
     assert not (tmp_path / "models").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "words"),
+    [
+        (
+            "config_sentence_transformers",
+            {"prompts": {"a": "b"}, "default_prompt_name": "a"},
+            "prompt",
+        ),
+        ("sentence_bert_config", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing"),
+        ("sentence_bert_config", {}, "no tokenizer files"),
+    ],
+)
+def test_files_that_would_change_the_answers_are_not_ignored(
+    command, tmp_path, file, settings, words
+):
+    build("bert", "ForSequenceClassification", num_labels=1).save_pretrained(tmp_path / "net")
+    (tmp_path / "net" / f"{file}.json").write_text(json.dumps(settings))
+    status, text = command("new", "models/m", "--from", "./net")
+    assert (status, words in text) == (1, True), text

@@ -1,7 +1,7 @@
 import json
 import statistics
 
-from transformers import AutoModelForTokenClassification
+from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 import tritonbatch as tb
 
@@ -13,7 +13,8 @@ class TritonPythonModel(tb.Model):
     def load(self):
         net = AutoModelForTokenClassification.from_pretrained(NAME, dtype="float32")
         self.net = tb.optimized(net.to(self.device))
-        tokens = tb.decode.tokens(NAME, max_length=MAX_LENGTH, offsets=True)
+        tokenizer = AutoTokenizer.from_pretrained(NAME)
+        tokens = tb.decode.tokens(tokenizer, max_length=MAX_LENGTH, offsets=True)
         ids = (0, net.config.vocab_size - 1)
         self.inputs = {"text": tb.Input(decode=tokens, mask="mask", bounds=ids)}
 

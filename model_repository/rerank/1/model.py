@@ -1,4 +1,4 @@
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import tritonbatch as tb
 
@@ -10,8 +10,9 @@ class TritonPythonModel(tb.Model):
     def load(self):
         net = AutoModelForSequenceClassification.from_pretrained(NAME, dtype="float32")
         self.net = tb.optimized(net.to(self.device))
+        tokenizer = AutoTokenizer.from_pretrained(NAME)
         pairs = tb.decode.tokens(
-            NAME, after="query", types="token_type_ids", max_length=MAX_LENGTH, truncate=True
+            tokenizer, after="query", types="token_type_ids", max_length=MAX_LENGTH, truncate=True
         )
         pad, ids = net.config.pad_token_id or 0, (0, net.config.vocab_size - 1)
         self.inputs = {

@@ -1,4 +1,4 @@
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import tritonbatch as tb
 
@@ -10,7 +10,8 @@ class TritonPythonModel(tb.Model):
     def load(self):
         net = AutoModelForSequenceClassification.from_pretrained(NAME, dtype="float32")
         self.net = tb.optimized(net.to(self.device))
-        tokens = tb.decode.tokens(NAME, max_length=MAX_LENGTH, truncate=True)
+        tokenizer = AutoTokenizer.from_pretrained(NAME)
+        tokens = tb.decode.tokens(tokenizer, max_length=MAX_LENGTH, truncate=True)
         pad, ids = net.config.pad_token_id or 0, (0, net.config.vocab_size - 1)
         self.inputs = {"text": tb.Input(decode=tokens, mask="mask", pad=pad, bounds=ids)}
 

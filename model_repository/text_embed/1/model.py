@@ -1,5 +1,5 @@
 from torch.nn import functional
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer
 
 import tritonbatch as tb
 
@@ -11,7 +11,8 @@ class TritonPythonModel(tb.Model):
     def load(self):
         net = AutoModel.from_pretrained(NAME, dtype="float32")
         self.net = tb.optimized(net.to(self.device))
-        tokens = tb.decode.tokens(NAME, max_length=MAX_LENGTH, truncate=True)
+        tokenizer = AutoTokenizer.from_pretrained(NAME)
+        tokens = tb.decode.tokens(tokenizer, max_length=MAX_LENGTH, truncate=True)
         ids = (0, net.config.vocab_size - 1)
         self.inputs = {"text": tb.Input(decode=tokens, mask="mask", bounds=ids)}
 

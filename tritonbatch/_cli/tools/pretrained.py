@@ -79,11 +79,24 @@ def adapt(given: str) -> Draft:
             raise _refusal(name, "needs remote code, which this command never runs")
         loaded = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         draft = _draft(name, architecture, loaded)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        _require_files(name, draft)
+    except ToolError:
+        raise
+    except Exception as error:  # transformers raises many kinds for files that it cannot use.
+        cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         raise _refusal(name, f"was not found, or its files cannot be read ({cause})") from None
     draft.change(r"(?m)^NAME = .*", f"NAME = {_quoted(name)}")
     return draft
+
+
+def _require_files(name: str, draft: Draft) -> None:
+    folder = Path(name)
+    if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+        raise _refusal(name, "has no weights")
+    if draft.example != "image_labels":
+        tokenizer = _tokenizer(name)  # Without files, transformers makes one that knows no word.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise _refusal(name, "has no tokenizer files")
 
 
 def _refusal(name: str, problem: str, template: str = "text") -> ToolError:
@@ -98,7 +111,11 @@ def _quoted(text: str) -> str:
 def _draft(name: str, architecture: str, config: Any) -> Draft:
     import transformers
 
+    if model_json(name, "sentence_bert_config.json").get("processing_kwargs"):
+        raise _refusal(name, "has processing_kwargs, which change how its texts are tokenized")
     if architecture.endswith("ForSequenceClassification"):
+        if config.pad_token_id is None and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise _refusal(name, "cannot take a batch without a pad_token_id in its config.json")
         if config.num_labels == 1:
             return _reranker(name, config)
         return _with_scores(_for_text("text_class", _max_length(name, config)), config)
@@ -122,7 +139,8 @@ def _draft(name: str, architecture: str, config: Any) -> Draft:
         draft.change("import AutoModelForCausalLM", "import AutoModelForSeq2SeqLM")
         draft.change("= AutoModelForCausalLM", "= AutoModelForSeq2SeqLM")
         return draft
-    template = "text" if hasattr(config, "vocab_size") else "ragged"
+    takes = getattr(getattr(transformers, architecture, None), "main_input_name", "input_ids")
+    template = "text" if takes == "input_ids" else "ragged"
     template = "chat" if generates or config.is_encoder_decoder else template
     raise _refusal(name, f"is a {architecture or 'model'}, a kind that is not known here", template)
 
@@ -135,6 +153,8 @@ def _tokenizer(name: str) -> Any:
 
 def _max_length(name: str, config: Any) -> int:
     positions = getattr(config, "max_position_embeddings", 512)
+    if positions < 1:
+        raise _refusal(name, "states no greatest length")
     # RoBERTa and its kin list two positions that no token can take, as in 514.
     return int(min(_tokenizer(name).model_max_length, positions - 2 * (positions % 8 == 2)))
 
@@ -160,8 +180,11 @@ def _with_scores(draft: Draft, config: Any) -> Draft:
 
 def _reranker(name: str, config: Any) -> Draft:
     draft = _for_text("rerank", _max_length(name, config))
+    listed = model_json(name, "config_sentence_transformers.json")
+    if (listed.get("prompts") or {}).get(listed.get("default_prompt_name")):
+        raise _refusal(name, "is a reranker with a prompt")
     activation = (
-        model_json(name, "config_sentence_transformers.json").get("activation_fn")
+        listed.get("activation_fn")
         or getattr(config, "sentence_transformers", {}).get("activation_fn")
         or getattr(config, "sbert_ce_default_activation_function", None)
     )
@@ -202,6 +225,9 @@ def _embedder(name: str, config: Any, modules: list[dict[str, Any]]) -> Draft:
         activation = _activation(name, dense["activation_function"])
         steps.append(f"vectors = functional.linear(vectors, *self.dense{number}){activation}")
         size = int(dense["out_features"])
+    if kept := model_json(name, "config_sentence_transformers.json").get("truncate_dim"):
+        size = min(size, int(kept))
+        steps.append(f"vectors = vectors[:, :{size}]")
     draft.change(r"(?s)vectors = .*normalize\(vectors\)", "\n        ".join(steps))
     draft.change(r"(?m)^(?=        self.net = )", loads)
     draft.change(r"dims: \[384\]", f"dims: [{size}]", "config.pbtxt")
@@ -211,24 +237,24 @@ def _embedder(name: str, config: Any, modules: list[dict[str, Any]]) -> Draft:
         else "AutoModel"
     )
     draft.change("= AutoModel", f"= {encoder}")
-    names = [encoder, *_add_prompts(draft, name, settings, pooling)]
-    draft.change("import AutoModel\n", f"import {', '.join(names)}\n{imports}")
+    _add_prompts(draft, name, settings, pooling)
+    draft.change("import AutoModel, .*\n", f"import {encoder}, AutoTokenizer\n{imports}")
     draft.change("^", "import torch\n" if "torch." in "".join(steps) else "")
     return draft
 
 
-def _add_prompts(draft: Draft, name: str, settings: Any, pooling: Any) -> list[str]:
-    """Lets a request name its prompt. Returns what that needs from transformers."""
+def _add_prompts(draft: Draft, name: str, settings: Any, pooling: Any) -> None:
+    """Lets a request name its prompt."""
     listed = model_json(name, "config_sentence_transformers.json")
     prompts = listed.get("prompts") or {}
     if not (any(prompts.values()) or settings.get("do_lower_case")):
-        return []
+        return
     if any(prompts.values()) and not pooling.get("include_prompt", True):
         raise _refusal(name, "leaves its prompt out of the pooling")
     prompts = {"": prompts.get(listed.get("default_prompt_name")), **prompts}
     pairs = ", ".join(f"{_quoted(key)}: {_quoted(text or '')}" for key, text in prompts.items())
     draft.change(r"(?m)^(?=\n\nclass )", f'PROMPTS = {{{pairs}}}  # "" is the default.\n')
-    draft.change(r"tokens = tb\.decode.*", "self.tokenizer = AutoTokenizer.from_pretrained(NAME)")
+    draft.change(r"tokenizer = .*\n.*", "self.tokenizer = AutoTokenizer.from_pretrained(NAME)")
     inputs = (
         '"text": tb.Input(decode=tb.decode.text(max_bytes=2**20)),',
         '"prompt_name": tb.Input(default=""),',
@@ -242,4 +268,3 @@ def _add_prompts(draft: Draft, name: str, settings: Any, pooling: Any) -> list[s
     draft.change(r'input_ids=batch\["text"\]', 'input_ids=batch["ids"]')
     line = 'input { name: "prompt_name" data_type: TYPE_STRING dims: [1] optional: true }\n'
     draft.change(r"(?m)^(?=output )", line, "config.pbtxt")
-    return ["AutoTokenizer"]
