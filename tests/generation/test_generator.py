@@ -384,6 +384,50 @@ def test_a_row_whose_hook_fails_changes_no_draw_of_the_others(load):
     assert "raised ValueError" in str(failed)
 
 
+def test_a_row_that_rescales_positions_changes_no_other(load):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    net = network("phi3", original_max_position_embeddings=64, rope_parameters=rope)
+    prompts = ["abc def ghi jk lm", "abcd " * 16]
+    answers = load(net).execute(list(map(ask, prompts)))
+    assert list(map(text_of, answers)) == [generated(net, each) for each in prompts]
+
+
+def test_long_rows_of_a_network_that_cannot_be_stepped_are_not_padded(load):
+    sizes = {"head_dim": 8, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    net = network("llama4_text", **sizes, floor_scale=550, attn_scale=3.0, no_rope_layers=[0, 0])
+    prompts = ["abc def ghi jk lm", "abcd " * 120]
+    answers = load(net).execute(list(map(ask, prompts)))
+    assert list(map(text_of, answers)) == [generated(net, each) for each in prompts]
+
+
+def test_a_stop_string_waits_for_min_tokens_and_is_seen_before_a_broken_character():
+    stream = TextStream(TOKENIZER, [], Settings(stop=(",",), min_tokens=3))
+    assert "".join(map(stream.add, TOKENIZER.encode("a,bc,"))) == "a,bc"
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    stream = TextStream(tokenizer, [], Settings(stop=(" ",)))
+    assert stream.add(tokenizer.encode(" 🦊")[0]) + stream.finish() == ""
+
+
+def test_hooks_keep_the_settings_and_may_make_a_chat_of_the_text(load):
+    hooks = """
+    def fan_out(self, row):
+        return {"text_input": row["text_input"].split(b"|")}
+
+    def preprocess(self, rows):
+        return {"messages": [[{"role": "user", "content": x.decode()}] for x in rows["text_input"]]}
+
+    def fan_in(self, results):
+        return {"text_output": ["|".join(results["text_output"].ravel()[r]) for r in results.rows]}
+"""
+    net = network("llama")
+    inputs = "text_input BYTES [1]; sampling_parameters BYTES [1]; stop_token_ids INT32 [-1]"
+    model = load(net, more=hooks, config=model_files(inputs, "text_output BYTES [1]", "")[0])
+    chats = [f"[user]{each}[assistant]" for each in ("ab", "cd")]
+    request = {"text_input": "ab|cd", "sampling_parameters": '{"max_tokens": 3}'}
+    answer = model.infer(request | {"stop_token_ids": [new_tokens(net, chats[0])[1]]})
+    assert text_of(answer) == f"{generated(net, chats[0], 1)}|{generated(net, chats[1], 3)}"
+
+
 def test_a_generator_without_a_tokenizer_is_told_what_to_write(load):
     with pytest.raises(ConfigError, match="tokenizer = AutoTokenizer"):
         load(network("gpt2"), more="        del self.tokenizer")

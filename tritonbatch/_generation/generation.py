@@ -16,7 +16,8 @@ from .._networks.copies import trial
 from .._networks.packed_network import Method
 from .._networks.packing import UnsupportedError
 from .._networks.samples import find_sample
-from .._networks.self_check import self_check, trial_ids
+from .._networks.self_check import trial_ids
+from .._networks.unpadded import method_of
 from .._networks.watching import Watcher
 from .attention import Run
 from .blocks import BLOCK
@@ -97,6 +98,8 @@ class Generation:
             reads_padding = job.source.is_floating_point()  # Sound and images have no mask.
         reads_padding |= bool(config.encoder_no_repeat_ngram_size)
         reads_padding |= config.encoder_repetition_penalty not in (None, 1)
+        # A decoder that cannot be stepped may count its padding as positions, once there are many.
+        reads_padding |= not self.network and job.source is None and length > Method.checked_tokens
         may_pad = self._pads_prompts and not reads_padding
         shape = () if may_pad else (job.input_tokens, getattr(job.source, "shape", ()))
         return (job,) if is_alone else (job.settings, job.max_tokens, shape)
@@ -149,7 +152,7 @@ class Generation:
                 self._pads_prompts = all(
                     a == b[: len(a)] for a, b in zip(alone, together, strict=True)
                 )
-            if not jobs.has_encoder and isinstance(method := self_check(net, False, False), Method):
+            if not jobs.has_encoder and isinstance(method := method_of(net), Method):
                 self._longest_stepped = min(method.shared_length, jobs.context)
         except Exception as error:
             return f"a trial raised {type(error).__name__}: {error}"

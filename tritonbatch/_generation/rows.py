@@ -73,7 +73,7 @@ class Row:
 
     def finished(self, progress: Progress, reason: str) -> Progress:
         progress.text += self._text.finish()
-        progress.finish_reason = reason
+        progress.finish_reason = "stop" if self._text.has_stopped else reason
         return progress
 
     def text_with(self, progress: Progress) -> str:

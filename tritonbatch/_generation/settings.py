@@ -38,6 +38,7 @@ def _stops(value: Any) -> Any:
 
 
 def _token_ids(value: Any) -> Any:
+    value = [value] if type(value) is int else value
     is_list = isinstance(value, list) and len(value) <= _MOST_STOPS
     return tuple(value) if is_list and all(type(n) is int and n >= 0 for n in value) else None
 

@@ -27,14 +27,18 @@ class TextStream:
         self._ids = next((ids for ids in tails if _BROKEN not in self._tokenizer.decode(ids)), [])
         self._stream = fast and DecodeStream(self._ids or None, settings.skip_special_tokens)
         self._length = len(self._decoded())  # Of all the text that the stream has given.
-        self._held = ""
+        self._held, self._tokens = "", 0
 
     def add(self, token: int) -> str:
         """The text that can be sent now."""
         self._ids.append(token)
-        piece = self._next_piece(token)
+        self._tokens += 1
+        return self._release(self._next_piece(token))
+
+    def _release(self, piece: str) -> str:
         self._length += len(piece)
-        text, stops = self._held + piece, self._settings.stop or ()
+        may_stop = self._tokens > (self._settings.min_tokens or 0)
+        text, stops = self._held + piece, (may_stop and self._settings.stop) or ()
         if found := [(text.index(stop) + len(stop), -len(stop)) for stop in stops if stop in text]:
             end, before = min(found)
             self.has_stopped, self._held = True, ""
@@ -46,7 +50,8 @@ class TextStream:
 
     def finish(self) -> str:
         """What was held back, for a stop string or the rest of a character that never came."""
-        return "" if self.has_stopped else self._held + self._decoded()[self._length :]
+        text = "" if self.has_stopped else self._release(self._decoded()[self._length :])
+        return text + self._held
 
     def _next_piece(self, token: int) -> str:
         if self._stream:

@@ -16,10 +16,11 @@ from .comparing import race
 from .convolution import WINOGRAD, is_convolution
 from .copies import copy_tree, is_opaque, trial, wrapper_of
 from .interruptible import is_marked, mark_layers
+from .packed_network import Method
 from .projection import PACKED, TORCH
 from .rebuilding import Builder, Copy, Recipe
 from .samples import Sample, find_sample
-from .unpadded import wrapped_network
+from .unpadded import method_of, wrapped_network
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -245,6 +246,10 @@ class _OptimizedForward:
     @property
     def compiles(self) -> bool:
         return bool(self._copy.regions)
+
+    def method(self, _: object) -> Method | str:
+        is_unpadded = wrapped_network(self._copy.net) is not None
+        return method_of(self._copy.net if is_unpadded else self.original)
 
     def warm_up(self) -> bool:
         """Compiles again what a change of device or threads has made invalid, if it knows how."""

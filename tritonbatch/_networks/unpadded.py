@@ -79,8 +79,17 @@ def first_called(kind: type, work: Callable[[], object]) -> nn.Module | None:
 
 def wrapped_network(module: nn.Module) -> nn.Module | None:
     """The network that `tb.unpadded` or `tb.optimized` made this one of, if either did."""
-    forward = inspect.unwrap(module.forward, stop=lambda each: hasattr(each, "original"))
-    return getattr(forward, "original", None)
+    return getattr(_own_forward(module), "original", None)
+
+
+def method_of(net: nn.Module) -> Method | str:
+    """The self-check's result for any network. It cannot see into a wrapped one, which knows it."""
+    is_bare = wrapped_network(net) is None
+    return self_check(net, False, False) if is_bare else _own_forward(net).method({})
+
+
+def _own_forward(module: nn.Module) -> Any:
+    return inspect.unwrap(module.forward, stop=lambda each: hasattr(each, "original"))
 
 
 def is_from_transformers(module: nn.Module) -> bool:

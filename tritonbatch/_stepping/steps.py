@@ -1,6 +1,7 @@
 """Takes rows through their steps, and keeps their state within its budget."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -79,7 +80,10 @@ class Steps:
                 allowed.add(rows)
                 room -= growth
         is_short = len(allowed) < len(running)
+        blocked_level = math.inf
         for rows in self._in_admission_order([r for r in waiting if not r.slot.is_running]):
+            if rows.level >= blocked_level:
+                continue
             growth = self._store.growth(rows)
             while growth > room and running and running[-1].level > rows.level:
                 victim = running.pop()
@@ -89,7 +93,12 @@ class Steps:
                     allowed.discard(victim)
                     room += freed
             if (growth > room or is_short) and (allowed or self._running or self._promised_bytes):
-                break
+                # Urgent rows wait for an aged one only if it is they who have taken its room.
+                taken = sum(r.slot.state_bytes for r in self._running if r.level < rows.level)
+                if taken and growth <= room + taken:
+                    break
+                blocked_level = rows.level
+                continue
             allowed.add(rows)
             room -= growth
         return [rows for rows in waiting if rows in allowed]

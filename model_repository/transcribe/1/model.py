@@ -11,15 +11,13 @@ SILENCE = 3e-4  # No sample of a window that is left out is louder than this, wh
 
 class TritonPythonModel(tb.Generator):
     def load(self):
-        self.net = WhisperForConditionalGeneration.from_pretrained(NAME, dtype="float32").to(
-            self.device
-        )
+        net = WhisperForConditionalGeneration.from_pretrained(NAME, dtype="float32")
+        self.net = net.to(self.device)
         self.tokenizer = WhisperProcessor.from_pretrained(NAME)
 
     def fan_out(self, row):
         heard = [each for each in windows(row["audio"]) if np.abs(each).max(initial=0) > SILENCE]
-        settings = {"language": row["language"], "task": row["task"], "no_speech_threshold": 0.6}
-        return {"audio": heard, **{name: [value] * len(heard) for name, value in settings.items()}}
+        return {"audio": heard, "no_speech_threshold": [0.6] * len(heard)}
 
     def fan_in(self, results):
         texts = results["text_output"].ravel()

@@ -1,13 +1,15 @@
 """`tb.Generator`: a model that generates text with a Hugging Face network."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 from ... import decode
 from ..._engine.definition import Definition
 from ..._errors import ConfigError
 from ..._generation.generation import Generation
+from ..._generation.settings import NAMES
 from ..._generation.store import KeyValueStore
 from ..._networks.optimized import optimized
 from ..._networks.unpadded import wrapped_network
@@ -36,6 +38,8 @@ _OUTPUTS = {
 # That backend's config also lists these. A request that asks for them is refused.
 _NEVER_SENT = {"cumulative_logprob": 0.0, "logprobs": ""}
 _UNSUPPORTED = ("image", "embedding_request", "return_logprobs", "return_cumulative_logprob")
+# The rows of a `fan_out` keep these inputs, unless it gives them values of their own.
+_INHERITED = {*NAMES, *_UNSUPPORTED, "sampling_parameters", "exclude_input_in_output"} - {"image"}
 _BLANK_BY_DEFAULT = (*_TEXTS, *_SWITCHES, *_UNSUPPORTED, "language", "task")
 
 
@@ -103,9 +107,12 @@ class Generator(Model):
         self._generation = generation = Generation(self.net, processor)
         hooks = definition.hooks
         self._preprocess, self._postprocess = hooks.preprocess, hooks.postprocess
+        fan_out = hooks.fan_out and functools.partial(_with_settings, hooks.fan_out)
         return dataclasses.replace(
             definition,
-            hooks=dataclasses.replace(hooks, preprocess=self._make_jobs, postprocess=None),
+            hooks=dataclasses.replace(
+                hooks, fan_out=fan_out, preprocess=self._make_jobs, postprocess=None
+            ),
             inputs={**self._standard_inputs(config, processor), **self.inputs},
             options=options,
             make_store=lambda signature, device: KeyValueStore(
@@ -129,7 +136,9 @@ class Generator(Model):
 
     def _make_jobs(self, rows: Batch) -> Mapping[str, Any]:
         """Follows the author's own `preprocess`, whose rows win over the client's."""
-        columns = {**rows, **(self._preprocess(rows) if self._preprocess else {})}
+        made = self._preprocess(rows) if self._preprocess else {}
+        used_up = "text_input" if "messages" in made else None
+        columns = {**{k: column for k, column in rows.items() if k != used_up}, **made}
         ours = (LEVEL_PARAMETER, "priority", *self._options.group_by)
         reads_parameters = "sampling_parameters" in self._config.inputs
         jobs = []
@@ -144,3 +153,11 @@ class Generator(Model):
             )
             jobs.append(self._generation.fitted(job, self._options.max_state_bytes))
         return {"job": jobs}
+
+
+def _with_settings(fan_out: Callable[[Batch], Any], row: Batch) -> Any:
+    made = fan_out(row)
+    first = next(iter(made.values()), None) if isinstance(made, Mapping) else None
+    if not isinstance(first, Sized):
+        return made  # The engine says what is wrong with it.
+    return {**{name: [row[name]] * len(first) for name in _INHERITED & row.keys()}, **made}
