@@ -102,7 +102,7 @@ class View:
         return *indexes, (end - 1 - positions).clamp(min=0), allowed[:, None]
 
 
-class Step(Cache):
+class Step(Cache):  # type: ignore[misc]
     """The cache that the network is given for one step.
 
     Args:
