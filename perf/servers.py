@@ -83,6 +83,8 @@ def infinity(
     command += [str(program), "v2", f"--host={LOOPBACK}", f"--port={port}", "--log-level=warning"]
     command += [f"--engine={engine}", "--device=cpu", "--dtype=float32"]
     command += ["--no-model-warmup", "--no-trust-remote-code"]
+    if engine == "optimum":  # By default it would give other answers.
+        command += ["--pooling-method=mean", "--onnx-do-not-prefer-quantized"]
     for size in batch_sizes:
         command += [f"--model-id={model}", f"--served-model-name={size}", f"--batch-size={size}"]
     with _running(command, home, {f"http://{LOOPBACK}:{port}/health": b""}, 3):
