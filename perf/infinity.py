@@ -23,7 +23,10 @@ ENVIRONMENT = Path(__file__).parents[1] / "build" / "infinity"
 REQUIREMENTS = PEERS / "infinity-requirements.txt"
 BATCH_SIZES = (4, 8, 16, 32)
 CALLERS, ROUNDS, REQUESTS = 64, 9, 128
-HTTP = urllib3.PoolManager(maxsize=CALLERS, timeout=120)
+# infinity closes a connection that was idle during the other's turn, perhaps just as it is used.
+HTTP = urllib3.PoolManager(
+    maxsize=CALLERS, timeout=120, retries=urllib3.Retry(2, allowed_methods=None)
+)
 
 Ask = Callable[[str], np.ndarray]
 
