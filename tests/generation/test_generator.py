@@ -1,6 +1,8 @@
 """`tb.Generator` against `generate()` on each prompt alone, with no server."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from generators import (
     text_of,
     write_generator,
 )
-from harness import model_files
+from harness import model_files, until
 from networks import build
 
 from tritonbatch._errors import ConfigError
@@ -426,6 +428,30 @@ def test_hooks_keep_the_settings_and_may_make_a_chat_of_the_text(load):
     request = {"text_input": "ab|cd", "sampling_parameters": '{"max_tokens": 3}'}
     answer = model.infer(request | {"stop_token_ids": [new_tokens(net, chats[0])[1]]})
     assert text_of(answer) == f"{generated(net, chats[0], 1)}|{generated(net, chats[1], 3)}"
+
+
+def test_an_aged_row_that_waits_for_its_own_level_holds_up_no_urgent_one(load, steps):
+    def answer(prompt, count, level):
+        return model.infer(Request(ask(prompt, max_tokens=count, ignore_eos=True), priority=level))
+
+    hook = """
+    def postprocess(self, outputs, batch):
+        self.hurry.wait(0.1)
+        return outputs
+"""
+    options = f'max_state_bytes={8 * BLOCK_BYTES}, scheduler="preemptive", max_wait_ms=1'
+    model = load(network("llama"), options, hook)
+    model.model.hurry = threading.Event()
+    steps.clear()
+    with ThreadPoolExecutor(2) as pool:
+        bulk = [pool.submit(answer, "bulk", 100, 3) for _ in range(2)]  # One of them fits.
+        until(lambda: len(steps) > 3)
+        for _ in range(2):  # The aged row's turn comes after the first.
+            answer("urgent", 1, 1)
+        taken = len(steps)
+        model.model.hurry.set()
+        assert text_of(bulk[0].result(60)) == text_of(bulk[1].result(60))
+    assert taken < 100
 
 
 def test_a_generator_without_a_tokenizer_is_told_what_to_write(load):

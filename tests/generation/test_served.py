@@ -107,24 +107,6 @@ def test_an_urgent_row_evicts_a_bulk_one_which_resumes_with_the_same_text(chat):
     assert steps()[first : first + 21] == [[6]] * 20 + [[4]]
 
 
-def test_an_aged_row_that_waits_for_its_own_level_holds_up_no_urgent_one(chat):
-    def streamed(prompt, count, level):
-        return list(model.client.stream(ask(prompt, max_tokens=count, ignore_eos=True), level))
-
-    model = chat[1]
-    log, hold = model.directory / "1" / "steps", model.directory / "1" / "hold"
-    log.write_text("")
-    hold.touch()
-    with ThreadPoolExecutor(2) as pool:
-        bulk = [pool.submit(streamed, "bulk", 100, 3) for _ in range(2)]  # One of them fits.
-        until(lambda: log.read_text().count("\n") > 5)  # By now the other has aged.
-        for _ in range(2):
-            streamed("urgent", 1, 1)
-        assert not any(each.done() for each in bulk)
-        hold.unlink()
-        assert [len(each.result(60)) for each in bulk] == [1, 1]
-
-
 def test_a_stream_that_is_dropped_or_refused_leaves_the_cache_free(chat):
     net, model = chat
     request = ask("Hello", max_tokens=120, ignore_eos=True) | {"stream": [True]}

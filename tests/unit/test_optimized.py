@@ -192,7 +192,7 @@ class Branch(nn.Module):
 
     def forward(self, x, y=None):
         x -= 0.5
-        features = self.body(x)
+        features = self.body(x) - 1
         return features if y is None else (self.block(features, y), features)
 
 
