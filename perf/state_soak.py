@@ -13,7 +13,7 @@ from tritonbatch._cli.tools.server import Server
 from tritonbatch._cli.tools.totals import read_totals
 from tritonbatch.client import AsyncClient, InferenceError
 
-from .rounds import Figure, sized
+from .rounds import Figure, progress, sized
 from .serving import add_files, memory, memory_figures, serve, workspace
 
 EACH, CALLERS = 30_000, 64
@@ -53,7 +53,7 @@ FANS_OUT = """
         return {"x": [row["x"], row["x"] + [10**6, 0, 0]]}
 
     def fan_in(self, results):
-        return {"y": [results["y"][part].sum() for part in results.rows]}
+        return {"y": [results["y"][part, -1].sum() for part in results.rows]}
 """
 LEVELS = "dynamic_batching { priority_levels: 3 default_priority_level: 3 }"
 
@@ -108,9 +108,10 @@ async def soak(server: Server, numbers: range, faults: Counter[str]) -> None:
         for number in waiting:
             steps, failing, _ = story(number)
             expected = [number * step for step in range(1, failing or steps + 1)]
-            faults["wrong"] += await converse(client, number) != expected + ["as asked"] * bool(
-                failing
-            )
+            found = await converse(client, number)
+            if found != expected + ["as asked"] * bool(failing):
+                faults["wrong"] += 1
+                progress(f"   ({converse.__name__} {number} got {found})")
 
     async def callers(converse: Callable) -> None:
         async with AsyncClient(server.url("grpc"), converse.__name__) as client:
@@ -121,7 +122,7 @@ async def soak(server: Server, numbers: range, faults: Counter[str]) -> None:
 
 
 def run() -> Iterator[Figure]:
-    each, faults, sizes = sized(EACH, 200), Counter[str](), []
+    each, faults, sizes = sized(EACH, 200), Counter(wrong=0), []
     with workspace() as home:
         add_files(home, "stream", CONFIG + STREAMS, MODEL % "done")
         add_files(home, "sequence", CONFIG + SEQUENCES, MODEL % None)
