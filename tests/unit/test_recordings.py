@@ -151,7 +151,8 @@ def test_tags_between_and_after_packets_are_skipped():
 @pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "webm"])
 def test_the_limit_on_duration_needs_no_header(kind):
     file = recording(kind, piped=True)
-    assert re.search(r"got 3\.0\d* seconds .* at most 2", str(decoded(file, max_seconds=2)))
+    refusal = str(decoded(file, max_seconds=2))
+    assert re.search(r"got 3\.0\d* seconds of sound, expected at most 2", refusal)
     assert len(decoded(file, max_seconds=3.1)) >= 3 * RATE
 
 

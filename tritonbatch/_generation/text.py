@@ -38,7 +38,8 @@ class TextStream:
     def _release(self, piece: str) -> str:
         self._length += len(piece)
         may_stop = self._tokens > (self._settings.min_tokens or 0)
-        text, stops = self._held + piece, (may_stop and self._settings.stop) or ()
+        stops = (self._settings.stop or ()) if may_stop else ()
+        text = self._held + piece
         if found := [(text.index(stop) + len(stop), -len(stop)) for stop in stops if stop in text]:
             end, before = min(found)
             self.has_stopped, self._held = True, ""

@@ -119,11 +119,11 @@ class Projection(nn.Module):
         return sum(each.weight.numel() for each in self.layers) * size
 
     def applies_to(self, values: torch.Tensor) -> bool:
-        if not (may_replace(values) and values.dtype == self.layers[0].weight.dtype):
-            return False
-        if torch.compiler.is_compiling() or values.numel() >= max(self._least_values, 1):
-            return True
-        return current.checking and values.numel() > 0
+        is_large = torch.compiler.is_compiling() or values.numel() >= self._fewest_values()
+        return is_large and may_replace(values) and values.dtype == self.layers[0].weight.dtype
+
+    def _fewest_values(self) -> int:
+        return 1 if current.checking else max(self._least_values, 1)
 
     def forward(self, values: torch.Tensor) -> Any:
         if not self.applies_to(values):

@@ -225,7 +225,8 @@ def _embedder(name: str, config: Any, modules: list[dict[str, Any]]) -> Draft:
         activation = _activation(name, dense["activation_function"])
         steps.append(f"vectors = functional.linear(vectors, *self.dense{number}){activation}")
         size = int(dense["out_features"])
-    if kept := model_json(name, "config_sentence_transformers.json").get("truncate_dim"):
+    listed = model_json(name, "config_sentence_transformers.json")
+    if kept := listed.get("truncate_dim"):
         size = min(size, int(kept))
         steps.append(f"vectors = vectors[:, :{size}]")
     draft.change(r"(?s)vectors = .*normalize\(vectors\)", "\n        ".join(steps))
@@ -237,15 +238,14 @@ def _embedder(name: str, config: Any, modules: list[dict[str, Any]]) -> Draft:
         else "AutoModel"
     )
     draft.change("= AutoModel", f"= {encoder}")
-    _add_prompts(draft, name, settings, pooling)
+    _add_prompts(draft, name, listed, settings, pooling)
     draft.change("import AutoModel, .*\n", f"import {encoder}, AutoTokenizer\n{imports}")
     draft.change("^", "import torch\n" if "torch." in "".join(steps) else "")
     return draft
 
 
-def _add_prompts(draft: Draft, name: str, settings: Any, pooling: Any) -> None:
+def _add_prompts(draft: Draft, name: str, listed: Any, settings: Any, pooling: Any) -> None:
     """Lets a request name its prompt."""
-    listed = model_json(name, "config_sentence_transformers.json")
     prompts = listed.get("prompts") or {}
     if not (any(prompts.values()) or settings.get("do_lower_case")):
         return
