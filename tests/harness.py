@@ -1,6 +1,7 @@
 """Writes small models, and runs them on the stand-in or on a real Triton through one interface."""
 
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -30,7 +31,7 @@ SERVER_FLAGS.append("--exit-timeout-secs=2")  # An idle HTTP connection would ho
 GATHER = "max_queue_delay_microseconds: 250000"
 
 _SOURCE = """
-import json, os, time
+import fcntl, json, os, time
 from pathlib import Path
 import numpy as np{torch}
 import tritonbatch as tb
@@ -40,6 +41,7 @@ HERE = Path(__file__).parents[1]
 def note(batch, **more):
     entry = {{name: list(value.shape) for name, value in batch.items()}}
     with open(HERE / "calls", "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         print(json.dumps({{**entry, **more}}), file=file)
 
 def wait_for(name):
@@ -105,12 +107,19 @@ def write_model(directory, config, source):
     return directory
 
 
-def calls_in(directory):
-    """What the model has passed to `note` since the last look."""
-    path = directory / "calls"
-    lines = path.read_text().splitlines() if path.exists() else []
-    path.unlink(missing_ok=True)
-    return [json.loads(line) for line in lines]
+def calls_in(directory, *, keep=False):
+    """What the model has passed to `note`. The next look starts afresh, unless `keep` is true.
+
+    The model may be writing just now, so both sides lock the file, and it is never replaced.
+    """
+    if not (directory / "calls").exists():
+        return []
+    with open(directory / "calls", "r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        calls = [json.loads(line) for line in file]
+        if not keep:
+            file.truncate(0)
+    return calls
 
 
 def until(condition, seconds=30):

@@ -2,8 +2,7 @@ import gc
 import io
 import json
 import textwrap
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -295,12 +294,15 @@ def test_a_full_queue_behind_is_unavailable(served):
     model = served(
         "x FP32 [1]", "y FP32 [1]", f"predict = tb.forward('{engine.name}')", max_batch_size=1
     )
+
+    def is_turned_away():
+        return wait([pool.submit(engine.execute, [{"x": [1]}])], timeout=0.2).done
+
     with ThreadPoolExecutor() as pool:
-        others = [pool.submit(engine.execute, [{"x": [1]}]) for _ in range(4)]
-        until(lambda: any(each.done() for each in others))  # one has been turned away
+        pool.submit(engine.execute, [{"x": [1]}])
         until(engine.calls)
-        others.append(pool.submit(engine.execute, [{"x": [1]}] * 3))
-        time.sleep(0.2)
+        # Triton may move one more request out of its queue while the model is busy.
+        until(lambda: all(is_turned_away() for _ in range(10)))
         (result,) = model.execute([{"x": [2]}])
         (engine.directory / "go").touch()
     failed(result, "UNAVAILABLE", engine.name)

@@ -1,7 +1,6 @@
 """Urgent work passes a call that is running. Order is shown with gates, never with timings."""
 
 import copy
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,9 +50,7 @@ class Story:
         self.pool = ThreadPoolExecutor(8)
 
     def seen(self, key):
-        path = self.model.directory / "calls"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [note for note in map(json.loads, lines) if key in note]
+        return [note for note in calls_in(self.model.directory, keep=True) if key in note]
 
     def order(self):
         return " ".join(note["at"] for note in self.seen("at"))
@@ -295,7 +292,7 @@ def test_old_work_takes_no_turn_between_an_urgent_request_s_decoding_and_its_cal
     model = local("text BYTES [1]", "y INT64 [1]", body, batching=LEVELS)
     with ThreadPoolExecutor(1) as pool:
         bulk = pool.submit(model.infer, Request({"text": ["3"] * 40}, priority=3))
-        until((model.directory / "calls").exists)
+        until(lambda: calls_in(model.directory, keep=True))
         time.sleep(0.05)
         same(model.infer(Request({"text": ["1"]}, priority=1))["y"], [[1]])
         assert not bulk.done()

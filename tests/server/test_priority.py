@@ -1,7 +1,6 @@
 """Order is shown with gates that the test opens, never with timings."""
 
 import itertools
-import json
 import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,23 +8,28 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
-from harness import GATHER, Served, failed, needs, same, until
+from harness import GATHER, Served, calls_in, failed, needs, same, until
 
 from tritonbatch.testing import Request
 
 LEVELS = "priority_levels: 3 default_priority_level: 2"
-# A row whose value is a multiple of 100 waits for the file of that name.
+# A row whose value is a multiple of 100 waits for the file of that name, and then until the server
+# has heard that the requests with the id "doomed" are cancelled.
 GATED = """
 options = tb.Options(%s)
+doomed = []
 def predict(self, batch):
     values = batch["x"][:, 0].tolist()
     note({}, values=values)
     for value in values:
         if value %% 100 == 0:
             wait_for(str(value))
+            while not all(request.is_cancelled() for request in self.doomed):
+                time.sleep(0.002)
     time.sleep(0.015 * len(values))
     return {"y": batch["x"]}
 def execute(self, requests):
+    self.doomed += [request for request in requests if request.request_id() == "doomed"]
     responses = super().execute(requests)
     with open(HERE / "taken", "a") as file:
         file.write("." * len(requests))
@@ -41,9 +45,7 @@ class Gated:
         self.pool = ThreadPoolExecutor(32)
 
     def ran(self):
-        path = self.model.directory / "calls"
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line)["values"] for line in lines]
+        return [call["values"] for call in calls_in(self.model.directory, keep=True)]
 
     def hold(self, value, priority=0):
         pending = self.send([value], priority)
@@ -141,10 +143,9 @@ def test_a_cancelled_request_is_not_computed(served):
     gated = Gated(served, "max_rows=1", batching=GATHER)
     first = gated.send([100])
     time.sleep(0.05)  # so that it heads the list
-    (handle, _), third = gated.raw(2), gated.send([3])
+    (handle, _), third = gated.raw(2, request_id="doomed"), gated.send([3])
     until(gated.ran)
     handle.cancel()
-    time.sleep(0.3)  # for the server to hear of it
     gated.open(100)
     assert [each.result(30)["y"].item() for each in (first, third)] == [100, 3]
     assert gated.ran() == [[100], [3]]
@@ -223,10 +224,11 @@ def test_overflow_sheds_the_least_urgent_at_once(served, limit):
 def test_expired_and_cancelled_requests_leave_the_queue_uncomputed(served):
     gated = Gated(served, PREEMPTIVE)
     gated.hold(100)
-    (_, expired), (handle, _), kept = gated.raw(1, timeout=1000), gated.raw(2), gated.send([3])
+    (_, expired), (handle, _) = gated.raw(1, timeout=1000), gated.raw(2, request_id="doomed")
+    kept = gated.send([3])
     gated.taken(4)
     handle.cancel()
-    time.sleep(0.3)
+    time.sleep(0.002)  # The timeout is now past.
     gated.open(100)
     assert "UNAVAILABLE] the request's timeout expired" in str(expired.get(timeout=30))
     same(kept.result(30)["y"], [[3]])

@@ -1,12 +1,11 @@
 """Rules that must hold for preparation, first steps and later steps, under either driver."""
 
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import failed, is_before, model_files, same, until, write_model
+from harness import calls_in, failed, is_before, model_files, same, until, write_model
 
 from tritonbatch.testing import LocalModel, Request
 
@@ -16,8 +15,7 @@ DRIVERS = pytest.mark.parametrize("scheduler", ["inline", "preemptive"])
 
 
 def notes(model):
-    path = model.directory / "calls"
-    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
+    return calls_in(model.directory, keep=True)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import urllib3
-from harness import Served, failed, is_before, model_files, ramp, same, until
+from harness import Served, calls_in, failed, is_before, model_files, ramp, same, until
 
 from tritonbatch._tensors.carried import Carried
 from tritonbatch._tensors.layout import Layout
@@ -44,9 +44,7 @@ def countdown(deploy, options="", outputs="value INT64 [-1]", **more):
 
 
 def noted(model, key):
-    path = model.directory / "calls"
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [note[key] for note in map(json.loads, lines) if key in note]
+    return [note[key] for note in calls_in(model.directory, keep=True) if key in note]
 
 
 def test_steps_are_joined_and_a_failing_row_costs_only_its_request(deploy):
