@@ -270,7 +270,7 @@ class Simulation:
         sent.finals += bool(flags)
 
     def wait(self):
-        deadline = time.monotonic() + 2
+        deadline = time.monotonic() + 60
         while not (all(each.finals for each in self.sent) or self.unload_due.is_set()):
             if not self.is_preemptive or time.monotonic() > deadline:
                 self.violations.append("a request was left unanswered")

@@ -1,5 +1,6 @@
 """Rules that must hold for preparation, first steps and later steps, under either driver."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from harness import calls_in, failed, is_before, model_files, same, until, write_model
 
+from tritonbatch._engine.preparation import Preparation
 from tritonbatch.testing import LocalModel, Request
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
@@ -300,6 +302,36 @@ def test_bulk_decoding_holds_up_neither_the_model_nor_urgent_work(local, pool):
     assert not long.done()
     (model.directory / "go").touch()
     assert [each.result(30)["y"].item() for each in (short, long)] == [1, 4]
+
+
+def test_two_levels_may_finish_decoding_at_the_same_moment(local):
+    body = """
+    inputs = {"x": tb.Input(decode=tb.decode.audio())}
+    inputs["x"].decode._decode = lambda item: np.ones(len(item), np.float32)
+    options = tb.Options(arrays="numpy", scheduler="preemptive")
+    def predict(self, batch): return {"y": batch["x"].sum(1)}
+    """
+    together, met = threading.Barrier(2, timeout=30), []
+
+    def in_lockstep(frame, *_):
+        """Neither decoding thread starts a line until both have finished the one before."""
+        if (
+            frame.f_code is not Preparation.run.__code__
+            or frame.f_locals["rows"][0].stages_left < 2
+        ):
+            return None
+        met.append(together.wait())
+        return in_lockstep
+
+    model = local("x BYTES [1]", "y FP32 [1]", body, batching=LEVELS)
+    threading.settrace(in_lockstep)
+    try:
+        results = model.execute([Request({"x": ["a" * n]}, priority=n) for n in (1, 2)])
+    finally:
+        threading.settrace(None)
+    for result, expected in zip(results, (1, 2), strict=True):
+        same(result["y"], [[expected]])
+    assert met
 
 
 def test_a_bulk_request_as_large_as_the_queue_leaves_room_for_urgent_ones(local, pool):

@@ -56,7 +56,7 @@ class Preparation:
         self.stages += [DecodeStage(name, signature, budget) for name in made]
         if signature.prepared:
             self.stages.append(ShapeStage(signature, hooks))
-        self._largest_rows = {stage: deque([_FIRST_GUESS], 16) for stage in self.stages}
+        self._largest_rows = {stage: deque[int](maxlen=16) for stage in self.stages}
         self.all_stages = list(range(1, len(self.stages) + 1))
         self.stages_beside = [n for n in self.all_stages if self.stages[-n].runs_beside]
         self.worker_stages = [n for n in self.all_stages if not self.stages[-n].runs_beside]
@@ -107,10 +107,7 @@ class Preparation:
             if isinstance(outcome, Prepared)
         ]
         if made:
-            seen = self._largest_rows[stage]
-            if seen[0] == _FIRST_GUESS:
-                seen.popleft()
-            seen.append(max(made))
+            self._largest_rows[stage].append(max(made))
         seconds, count = time.perf_counter() - started, sum(each.count for each in rows)
         fastest = self._fastest[stage] = min(self._fastest[stage], seconds)
         length = max(SLICE_SECONDS, _SLICE_FASTEST_CALLS * fastest)
@@ -120,8 +117,8 @@ class Preparation:
         return outcomes
 
     def _row_bytes(self, stage: Stage, rows: Rows) -> Iterable[int]:
-        stated = stage.row_bytes(rows)
-        return stated or [max(self._largest_rows[stage])] * min(rows.count, 1 << 16)
+        guess = max(self._largest_rows[stage], default=_FIRST_GUESS)
+        return stage.row_bytes(rows) or [guess] * min(rows.count, 1 << 16)
 
 
 def _kind(rows: Rows) -> object:
