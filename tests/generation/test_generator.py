@@ -386,6 +386,12 @@ def test_a_row_whose_hook_fails_changes_no_draw_of_the_others(load):
     assert "raised ValueError" in str(failed)
 
 
+def test_a_hook_that_returns_no_dict_is_told_so(load):
+    hook = "    def postprocess(self, outputs, batch): return outputs['text_output']"
+    (failed,) = load(network("llama"), more=hook).execute([ask("Hello")])
+    assert "returned a list, expected a dict" in str(failed)
+
+
 def test_a_row_that_rescales_positions_changes_no_other(load):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     net = network("phi3", original_max_position_embeddings=64, rope_parameters=rope)

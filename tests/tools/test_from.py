@@ -112,6 +112,13 @@ def test_a_reranker_without_token_types_or_a_stated_activation(new, tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("auto_map", [{}, {"AutoModelForSequenceClassification": "own.Own"}])
+def test_it_warns_of_remote_code_that_a_stock_class_stands_in_for(command, tmp_path, auto_map):
+    net = build("bert", "ForSequenceClassification", vocab_size=30522, auto_map=auto_map)
+    status, text = command("new", "models/m", "--from", saved(net, tmp_path / "net"))
+    assert (status, "remote code, which is not run" in text) == (0, bool(auto_map)), text
+
+
 def assert_labels(found, expected):
     assert [each["label"].item().decode() for each in found] == [e["label"] for e in expected]
     scores = [each["score"].item() for each in found]

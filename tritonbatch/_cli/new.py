@@ -84,6 +84,8 @@ def run(options: argparse.Namespace) -> int:
         draft = adapt(options.model)
         files = _files((_templates() | _templates("_examples"))[draft.example], directory)
         files = {path: draft.applied_to(path.name, text) for path, text in files.items()}
+        if draft.warning:
+            print(f"warning: {draft.warning}")
     else:
         files = _files(_templates()[options.template], directory)
     for path in files:

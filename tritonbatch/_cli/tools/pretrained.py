@@ -51,6 +51,7 @@ class Draft:
 
     example: str
     changes: list[tuple[str, str, str]] = field(default_factory=list)
+    warning: str = ""
 
     def change(self, pattern: str, new: str, file: str = "model.py") -> None:
         self.changes.append((file, pattern, new))
@@ -86,6 +87,11 @@ def adapt(given: str) -> Draft:
         cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         raise _refusal(name, f"was not found, or its files cannot be read ({cause})") from None
     draft.change(r"(?m)^NAME = .*", f"NAME = {_quoted(name)}")
+    if config.get("auto_map"):
+        draft.warning = (
+            f"'{name}' comes with remote code, which is not run. It is served by transformers' own "
+            f"{architecture}, whose answers may differ from that code's"
+        )
     return draft
 
 

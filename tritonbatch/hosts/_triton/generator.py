@@ -18,6 +18,7 @@ from ..._spec.declarations import Input
 from ..._spec.dtypes import BYTES
 from ..._spec.options import with_parameters
 from ..._tensors.batch import Batch
+from ..._tensors.split import check_mapping
 from .model import Model
 
 # The tensors of Triton's vLLM backend, and `messages`.
@@ -75,10 +76,9 @@ class Generator(Model):
             for name, value in _NEVER_SENT.items()
             if name in self._config.outputs
         }
-        return {
-            **(self._postprocess(outputs, batch) if self._postprocess else outputs),
-            "done": done,
-        }
+        if self._postprocess:
+            outputs = check_mapping(self._postprocess(outputs, batch), [])
+        return {**outputs, "done": done}
 
     def _definition(self, config: ModelConfig) -> Definition:
         processor = getattr(self, "processor", None) or getattr(self, "tokenizer", None)
