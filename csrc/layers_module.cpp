@@ -2,6 +2,8 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <map>
+
 #include "cached_attention.hpp"
 #include "panels.hpp"
 #include "winograd.hpp"
@@ -93,22 +95,35 @@ void attend_cached(const Floats& query, const Floats& keys, const Floats& values
 }
 
 void multiply_panels(const Dense& values, const py::array_t<int32_t, py::array::c_style>& panels,
-                     const std::optional<Dense>& bias, Dense& result, int64_t threads,
+                     const std::optional<Dense>& bias, const std::optional<Dense>& shortcut,
+                     Dense& result, const std::string& activation, int64_t groups, int64_t threads,
                      int64_t lanes) {
   const int64_t inputs = panels.ndim() == 3 ? panels.shape(1) : 0;
   const int64_t outputs = result.ndim() ? result.shape(result.ndim() - 1) : 0;
-  if (!inputs || !outputs || panels.shape(2) != tb::kPanelWords ||
-      panels.shape(0) != (outputs - 1) / tb::kPanelOutputs + 1 ||
-      values.size() != result.size() / outputs * inputs || (bias && bias->size() != outputs)) {
-    throw py::value_error("expected values, panels, a bias and a result that agree");
+  const char* problem = "expected values, panels, a bias, a shortcut and a result that agree";
+  if (!inputs || !outputs || groups < 1 ||
+      (panels.shape(2) != tb::kPanelWords && panels.shape(2) != tb::kHalfPanelWords)) {
+    throw py::value_error(problem);
   }
+  static const std::map<std::string, tb::Activation> activations{{"", tb::Activation::kNone},
+                                                                 {"relu", tb::Activation::kRelu},
+                                                                 {"gelu", tb::Activation::kGelu}};
   const tb::PanelProduct job{values.data(),
                              reinterpret_cast<const uint32_t*>(panels.data()),
                              bias ? bias->data() : nullptr,
+                             shortcut ? shortcut->data() : nullptr,
                              result.mutable_data(),
-                             result.size() / outputs,
+                             groups,
+                             result.size() / outputs / groups,
                              inputs,
-                             outputs};
+                             outputs,
+                             panels.shape(2),
+                             activations.at(activation)};
+  if (panels.shape(0) != groups * job.panels_in_group() ||
+      values.size() != groups * job.rows * inputs || result.size() != groups * job.rows * outputs ||
+      (bias && bias->size() != outputs) || (shortcut && shortcut->size() != result.size())) {
+    throw py::value_error(problem);
+  }
   const py::gil_scoped_release unlocked;
   tb::multiply_panels(job, threads, lanes);
 }
@@ -119,7 +134,7 @@ tb::Tiling tiling_of(Dense& images, Dense& tiles) {
   }
   const tb::Tiling job{images.mutable_data(), tiles.mutable_data(), images.shape(0),
                        images.shape(1),       images.shape(2),      images.shape(3)};
-  if (tiles.size() != job.count * job.down() * job.across() * 36 * job.channels) {
+  if (tiles.size() != 36 * job.plane()) {
     throw py::value_error("expected 36 values for each tile and channel");
   }
   return job;
@@ -128,7 +143,7 @@ tb::Tiling tiling_of(Dense& images, Dense& tiles) {
 void to_tiles(Dense& images, Dense& tiles, int64_t threads) {
   const tb::Tiling job = tiling_of(images, tiles);
   const py::gil_scoped_release unlocked;
-  tb::to_tiles(job, threads);
+  job.for_each_tile(threads, tb::to_tile);
 }
 
 void from_tiles(Dense& tiles, Dense& images, const Dense& bias, float floor, int64_t threads) {
@@ -136,7 +151,7 @@ void from_tiles(Dense& tiles, Dense& images, const Dense& bias, float floor, int
   if (bias.size() != job.channels) throw py::value_error("expected a bias for each channel");
   const float* values = bias.data();
   const py::gil_scoped_release unlocked;
-  tb::from_tiles(job, values, floor, threads);
+  job.for_each_tile(threads, [&](const auto&... tile) { tb::from_tile(tile..., values, floor); });
 }
 
 }  // namespace
@@ -149,7 +164,8 @@ PYBIND11_MODULE(_layers, module) {
              "values"_a.noconvert(), "output"_a.noconvert(), "places"_a, "spans"_a, "bias"_a,
              "scale"_a, "threads"_a);
   module.def("multiply_panels", multiply_panels, "values"_a, "panels"_a.noconvert(), "bias"_a,
-             "result"_a.noconvert(), "threads"_a, "lanes"_a = tb::kMostLanes);
+             "shortcut"_a, "result"_a.noconvert(), "activation"_a, "groups"_a, "threads"_a,
+             "lanes"_a = tb::kMostLanes);
   module.def("to_tiles", to_tiles, "images"_a.noconvert(), "tiles"_a.noconvert(), "threads"_a);
   module.def("from_tiles", from_tiles, "tiles"_a.noconvert(), "images"_a.noconvert(),
              "bias"_a.noconvert(), "floor"_a, "threads"_a);

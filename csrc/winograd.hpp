@@ -10,19 +10,28 @@
 
 #include "threads.hpp"
 
+// Compiles a function, with all that it calls, for each instruction set. The loader picks one.
+#if defined(__x86_64__)
+#define TB_FOR_EACH_WIDTH \
+  static __attribute__((flatten, target_clones("avx512f", "fma", "default")))
+#else
+#define TB_FOR_EACH_WIDTH inline
+#endif
+
 namespace tb {
 
 // Sixteen neighbouring channels, which fill a cache line.
 using Channels = float __attribute__((vector_size(64), aligned(4), may_alias));
 constexpr int64_t kChannelsAtOnce = 16;
 
-// Dense images of `[count, height, width, channels]`, and their `[tiles, 36, channels]`.
+// Dense images of `[count, height, width, channels]`, and their `[36, tiles, channels]`.
 struct Tiling {
   float *images, *tiles;
   int64_t count, height, width, channels;
 
   int64_t down() const { return (height + 3) / 4; }
   int64_t across() const { return (width + 3) / 4; }
+  int64_t plane() const { return count * down() * across() * channels; }
 
   // The pixel, or null beyond the edge.
   float* pixel(int64_t image, int64_t y, int64_t x) const {
@@ -30,7 +39,7 @@ struct Tiling {
     return is_inside ? images + ((image * height + y) * width + x) * channels : nullptr;
   }
 
-  // Calls `work(image, top, left, tile)` for every tile.
+  // Calls `work(*this, image, top, left, tile)` for every tile.
   template <class Work>
   void for_each_tile(int64_t threads, Work work) const {
     constexpr int64_t kValuesPerThread = 1 << 18;
@@ -39,8 +48,8 @@ struct Tiling {
     run_on_threads(std::max<int64_t>(std::min(threads, values / kValuesPerThread), 1), [&] {
       for (int64_t band = taken++; band < bands; band = taken++) {
         for (int64_t column = 0; column < across(); ++column) {
-          float* tile = tiles + (band * across() + column) * 36 * channels;
-          work(band / down(), band % down() * 4, column * 4, tile);
+          float* tile = tiles + (band * across() + column) * channels;
+          work(*this, band / down(), band % down() * 4, column * 4, tile);
         }
       }
     });
@@ -71,37 +80,39 @@ inline void transform_outputs(Channels* v, int step) {
 }
 
 // The images count as padded with one pixel of zeros.
-inline void to_tiles(const Tiling& job, int64_t threads) {
-  job.for_each_tile(threads, [&](int64_t image, int64_t top, int64_t left, float* tile) {
-    float* pixels[36];
-    for (int i = 0; i < 36; ++i) pixels[i] = job.pixel(image, top + i / 6 - 1, left + i % 6 - 1);
-    for (int64_t first = 0; first < job.channels; first += kChannelsAtOnce) {
-      Channels v[36];
-      for (int i = 0; i < 36; ++i) v[i] = pixels[i] ? channels_at(pixels[i] + first) : Channels{};
-      for (int i = 0; i < 6; ++i) transform_inputs(v + i, 6);
-      for (int i = 0; i < 6; ++i) transform_inputs(v + 6 * i, 1);
-      for (int i = 0; i < 36; ++i) channels_at(tile + i * job.channels + first) = v[i];
-    }
-  });
+TB_FOR_EACH_WIDTH void to_tile(const Tiling& job, int64_t image, int64_t top, int64_t left,
+                               float* tile) {
+  const int64_t plane = job.plane(), channels = job.channels;
+  float* pixels[36];
+  for (int i = 0; i < 36; ++i) pixels[i] = job.pixel(image, top + i / 6 - 1, left + i % 6 - 1);
+  for (int64_t first = 0; first < channels; first += kChannelsAtOnce) {
+    Channels v[36];
+    for (int i = 0; i < 36; ++i) v[i] = pixels[i] ? channels_at(pixels[i] + first) : Channels{};
+    for (int i = 0; i < 6; ++i) transform_inputs(v + i, 6);
+    for (int i = 0; i < 6; ++i) transform_inputs(v + 6 * i, 1);
+    for (int i = 0; i < 36; ++i) channels_at(tile + i * plane + first) = v[i];
+  }
 }
 
 // Also adds the bias, and raises each result to at least `floor`.
-inline void from_tiles(const Tiling& job, const float* bias, float floor, int64_t threads) {
-  job.for_each_tile(threads, [&](int64_t image, int64_t top, int64_t left, float* tile) {
-    float* pixels[16];
-    for (int i = 0; i < 16; ++i) pixels[i] = job.pixel(image, top + i / 4, left + i % 4);
-    for (int64_t first = 0; first < job.channels; first += kChannelsAtOnce) {
-      Channels v[36];
-      for (int i = 0; i < 36; ++i) v[i] = channels_at(tile + i * job.channels + first);
-      for (int i = 0; i < 6; ++i) transform_outputs(v + i, 6);
-      for (int i = 0; i < 4; ++i) transform_outputs(v + 6 * i, 1);
-      for (int i = 0; i < 16; ++i) {
-        for (int k = 0; pixels[i] && k < kChannelsAtOnce; ++k) {
-          pixels[i][first + k] = std::max(v[i / 4 * 6 + i % 4][k] + bias[first + k], floor);
-        }
+TB_FOR_EACH_WIDTH void from_tile(const Tiling& job, int64_t image, int64_t top, int64_t left,
+                                 float* tile, const float* bias, float floor) {
+  const int64_t plane = job.plane(), channels = job.channels;
+  float* pixels[16];
+  for (int i = 0; i < 16; ++i) pixels[i] = job.pixel(image, top + i / 4, left + i % 4);
+  for (int64_t first = 0; first < channels; first += kChannelsAtOnce) {
+    Channels v[36];
+    for (int i = 0; i < 36; ++i) v[i] = channels_at(tile + i * plane + first);
+    for (int i = 0; i < 6; ++i) transform_outputs(v + i, 6);
+    for (int i = 0; i < 4; ++i) transform_outputs(v + 6 * i, 1);
+    for (int i = 0; i < 16; ++i) {
+      if (!pixels[i]) continue;
+#pragma omp simd
+      for (int k = 0; k < kChannelsAtOnce; ++k) {
+        pixels[i][first + k] = std::max(v[i / 4 * 6 + i % 4][k] + bias[first + k], floor);
       }
     }
-  });
+  }
 }
 
 }  // namespace tb

@@ -33,7 +33,10 @@ def multiply_panels(
     values: NDArray[Any],
     panels: NDArray[Any],
     bias: NDArray[Any] | None,
+    shortcut: NDArray[Any] | None,
     result: NDArray[Any],
+    activation: str,
+    groups: int,
     threads: int,
     lanes: int = 16,
 ) -> None: ...

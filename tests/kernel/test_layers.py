@@ -98,16 +98,49 @@ def test_attention_over_a_scattered_cache_equals_torch_s(size, has_bias):
             _layers.attend_cached(query, keys, values, found, *wrong, bias, 0.3, 2)
 
 
+def multiply(values, weight, bias=None, shortcut=None, activation="", lanes=16):
+    result = torch.empty(*values.shape[:-1], weight.shape[-2])
+    given = (values, panels.to_panels(weight), bias, shortcut, result)
+    arrays = [None if each is None else each.numpy() for each in given]
+    _layers.multiply_panels(*arrays, activation, weight.shape[:-2].numel(), 2, lanes)
+    return result
+
+
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_the_product_by_panels_equals_torch_s(lanes):
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16])
+def test_the_product_by_panels_equals_torch_s(lanes, saved_as):
     torch.manual_seed(0)
-    shapes = [(rows, 7, 33) for rows in range(13)] + [(1, 1, 1), (75, 2100, 70)]
-    for rows, inputs, outputs in shapes:
-        values, bias = torch.randn(rows, inputs), torch.randn(outputs)
-        weight, found = torch.randn(outputs, inputs).bfloat16().float(), torch.empty(rows, outputs)
-        arrays = [each.numpy() for each in (values, panels.to_panels(weight), bias, found)]
-        _layers.multiply_panels(*arrays, 2, lanes)
-        expected = functional.linear(values.double(), weight.double(), bias.double())
+    shapes = [(1, rows, 7, 97) for rows in range(13)]
+    shapes += [(1, 1, 1, 1), (1, 45, 1100, 70), (1, 250, 70, 130), (5, 121, 40, 100)]
+    for number, (groups, rows, inputs, outputs) in enumerate(shapes):
+        values, activation = torch.randn(groups, rows, inputs), ("", "relu", "gelu")[number % 3]
+        weight = torch.randn(groups, outputs, inputs).to(saved_as).float()
+        expected, bias, shortcut = values.double() @ weight.double().mT, None, None
+        if number % 2:
+            expected += (bias := torch.randn(outputs))
+        if number % 4 < 2:
+            expected += (shortcut := torch.randn(expected.shape))
+        found = multiply(values, weight, bias, shortcut, activation, lanes)
+        expected = getattr(functional, activation)(expected) if activation else expected
         torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=0)
+    assert panels.to_panels(weight).nbytes == 5 * 128 * 40 * saved_as.itemsize
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_a_fused_activation_is_exact_and_hides_no_nan(lanes, activation):
+    extremes = torch.tensor([-3e38, -1e20, 1e-30, 1e20, 3e38, torch.inf, torch.nan])
+    values = torch.cat([torch.linspace(-12, 12, 4001), extremes])[:, None]
+    found = multiply(values, torch.ones(1, 1), activation=activation, lanes=lanes)
+    expected = getattr(functional, activation)(values.double()).float()
+    expected[-2] = torch.inf  # Some of torch's kernels make a NaN of it.
+    torch.testing.assert_close(found, expected, atol=4e-7, rtol=2e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("short", range(5))
+def test_the_product_by_panels_refuses_arrays_that_disagree(short):
+    weight = panels.to_panels(torch.randn(70, 3))
+    given = (torch.ones(4, 3), weight, torch.ones(70), torch.ones(4, 70), torch.ones(4, 70))
+    arrays = [each[int(number == short) :].numpy() for number, each in enumerate(given)]
     with pytest.raises(ValueError, match="agree"):
-        _layers.multiply_panels(arrays[0][1:], *arrays[1:], 1)
+        _layers.multiply_panels(*arrays, "", 1, 1)

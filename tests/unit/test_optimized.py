@@ -39,6 +39,14 @@ def winner(monkeypatch):
     return choose
 
 
+@pytest.fixture(params=[projection.PANELS, projection.PACKED])
+def kernel(request, winner, monkeypatch):
+    """Lets each kernel that keeps a copy of the weights win in turn."""
+    if request.param == projection.PACKED:
+        monkeypatch.setattr(projection, "suits_panels", lambda _: False)
+    return request.param
+
+
 @pytest.fixture
 def said(caplog):
     caplog.set_level(logging.INFO, "tritonbatch")
@@ -71,7 +79,7 @@ close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["bert", "modernbert", "gpt2", "mistral", "mpnet"])
-def test_text_equals_the_row_alone(kind, winner, said, reasons):
+def test_text_equals_the_row_alone(kind, kernel, said, reasons):
     net = build(kind, "ForSequenceClassification")
     fast = tb.optimized(net)
     for inputs in (batch(MASKS["holes"]), batch(["111"]), of_lengths([150, 33, 2])):
@@ -79,7 +87,7 @@ def test_text_equals_the_row_alone(kind, winner, said, reasons):
     for _ in range(2):
         assert_equals_alone(net, fast, batch(), output_hidden_states=True)
     (line,) = (each for each in said().splitlines() if "tb.optimized" in each)
-    assert ("no padding" in line, "oneDNN's packed" in line, "MiB" in line) == (True,) * 3
+    assert ("no padding" in line, f"{kernel} kernel" in line, "MiB" in line) == (True,) * 3
     assert ("own attention" in line, "merged" in line) == (kind != "mpnet", kind in "bert mistral")
     assert reasons() == []
 
@@ -90,6 +98,7 @@ def test_images(winner, said):
     close(found, net(IMAGES))
     assert found.is_contiguous()
     assert "Winograd's kernel for 2" in said() and "4 fused activations" in said()
+    assert "its own kernel for 1" in said()
     close(tb.optimized(net)(IMAGES[0:0]), net(IMAGES[0:0]))
 
 
@@ -122,16 +131,21 @@ def test_a_way_that_loses_its_race_is_not_kept(winner, said):
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
-def test_weights_that_were_saved_in_bf16_are_kept_at_half_size_until_they_change(
-    kind, winner, said
-):
+def test_weights_that_were_saved_in_bf16_are_kept_at_half_size_until_they_change(kind, winner):
+    def sizes():
+        operators = fast.forward._copy.operators
+        return {each.weights.get()[1].shape[-1] for each in operators}, sum(
+            each.copied_bytes() for each in operators
+        )
+
     with torch.inference_mode(False):
         net = build(kind).bfloat16().float()
     fast = tb.optimized(net)
-    assert "half-size kernel" in said()
+    words, half_size = sizes()
     assert_equals_alone(net, fast, batch())
     net.load_state_dict({name: 1.003 * each for name, each in net.state_dict().items()})
     assert_equals_alone(net, fast, batch())
+    assert (words, *sizes()) == ({16}, {64}, 2 * half_size)
 
 
 def test_a_race_gives_each_way_its_best_time(monkeypatch):
@@ -148,7 +162,8 @@ def test_a_race_gives_each_way_its_best_time(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
 @pytest.mark.parametrize("name", ["_reorder_linear_weight", "_reorder_convolution_weight"])
-def test_a_private_operator_that_fails_is_left_out(name, fault, winner, monkeypatch, said):
+@pytest.mark.parametrize("kernel", [projection.PACKED], indirect=True)
+def test_a_private_operator_that_fails_is_left_out(name, fault, kernel, monkeypatch, said):
     real = getattr(torch.ops.mkldnn, name)
     broken = (lambda weight, *rest: real(weight * 1.01, *rest)) if fault == "wrong" else None
     monkeypatch.setattr(torch.ops.mkldnn, name, broken)
@@ -200,6 +215,7 @@ class Steps(nn.Module):
     def __init__(self, steps):
         super().__init__()
         self.a, self.b = (nn.Conv2d(32, 32, 3, padding=1) for _ in range(2))
+        self.pixels, self.strided = nn.Conv2d(32, 32, 1), nn.Conv2d(32, 7, 1, (2, 3), bias=False)
         self.relu, self.steps = nn.ReLU(inplace=True), steps
 
     def forward(self, x, y):
@@ -221,6 +237,8 @@ def adds_in_place(block, x, y):
         lambda block, x, y: block.a(x[..., :1, :1]) + y,
         lambda block, x, y: block.relu(block.a(x)).view(3, -1),
         adds_in_place,
+        lambda block, x, y: block.relu(block.pixels(x) + y),
+        lambda block, x, y: nn.functional.gelu(block.strided(block.pixels(x) + x)),
     ],
 )
 def test_a_branch_that_the_sample_does_not_take(steps, shape, winner):
@@ -308,14 +326,14 @@ class Unguessable(nn.Module):
         return self.mix(torch.cat([left, right], -1))
 
 
-def test_a_network_whose_input_cannot_be_guessed(winner, said):
+def test_a_network_whose_input_cannot_be_guessed(kernel, said):
     net, halves = Unguessable().eval(), torch.randn(2, 5, 3)
     close(tb.optimized(net)(*halves), net(*halves))
-    assert "packed kernel for 2" in said()
+    assert f"{kernel} kernel for 2" in said()
 
 
 @pytest.mark.parametrize("kind", ["text", "images"])
-def test_every_change_to_the_weights_is_followed(kind, winner):
+def test_every_change_to_the_weights_is_followed(kind, kernel):
     net = build("bert") if kind == "text" else images_net()
     fast = tb.optimized(net)
 
@@ -365,6 +383,13 @@ def test_copies_hooks_gradients_and_training(winner):
         each[1].norms[0].register_forward_hook(lambda _, args, out: out * 2)
     close(fast(IMAGES), net(IMAGES))
     close(fast.train()(IMAGES), net.train()(IMAGES), atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_records_the_steps_and_not_their_result(winner):
+    net = images_net()
+    traced = torch.jit.trace(tb.optimized(net), IMAGES[:1], check_trace=False)
+    close(traced(IMAGES[1:2]), net(IMAGES[1:2]))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -448,7 +473,7 @@ def test_a_call_can_be_paused_for_another(kind, compiled, marks_first, winner, g
     assert graphs.runs >= 2 * (1 + len(pauses)) * compiled
 
 
-def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(winner, graphs, monkeypatch):
+def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(kernel, graphs, monkeypatch):
     monkeypatch.setattr(regions, "uses_cuda_graphs", lambda _: True)
     net = build("llama")
     fast = tb.optimized(net, compile=True)

@@ -29,7 +29,10 @@ def is_close(
 
 
 def race(
-    ways: Mapping[Name, Callable[[], object]], device: torch.device, seconds: float
+    ways: Mapping[Name, Callable[[], object]],
+    device: torch.device,
+    seconds: float,
+    before_each: Callable[[], object] = lambda: None,
 ) -> dict[Name, float]:
     """The best time of each way. They take turns, so that a busy moment favours none.
 
@@ -39,6 +42,7 @@ def race(
     began = time.perf_counter()
     for number in range(_MOST_ROUNDS):
         for name, way in ways.items():
+            before_each()
             started = time.perf_counter()
             way()
             if device.type == "cuda":

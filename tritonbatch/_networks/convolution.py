@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from . import winograd
 from .derived import Derived, may_replace
-from .projection import ACTIVATIONS, PACKED, TORCH
+from .panels import by_panels, suits_panels, to_panels
+from .projection import ACTIVATIONS, PACKED, PANELS, TORCH
 
-WINOGRAD = "Winograd's"  # It takes the convolutions that suit it, and leaves the rest to PACKED.
+WINOGRAD = "Winograd's"
 
 
 def is_convolution(module: nn.Module) -> bool:
@@ -21,6 +22,15 @@ def is_convolution(module: nn.Module) -> bool:
 
 def is_foldable(module: nn.Module) -> bool:
     return type(module) is nn.BatchNorm2d and module.track_running_stats
+
+
+def _own_kernel(layer: Any, has_shortcut: bool) -> str:
+    """The library's kernel that suits the layer, or else oneDNN's."""
+    if not suits_panels(layer.weight):
+        return PACKED
+    if (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1):
+        return PANELS  # It is a linear layer for each pixel.
+    return WINOGRAD if winograd.suits(layer) and not has_shortcut else PACKED
 
 
 class Convolution(nn.Module):
@@ -37,8 +47,8 @@ class Convolution(nn.Module):
     ) -> None:
         super().__init__()
         self.layers = layers
-        if kernel == WINOGRAD and (precision or has_shortcut or not winograd.suits(layers[0])):
-            kernel = PACKED
+        if kernel == PANELS:
+            kernel = PACKED if precision else _own_kernel(layers[0], has_shortcut)
         self.kernel, self.precision, self.activation = kernel, precision, activation
         self.weights = Derived(layers, self._prepare)
         layer = layers[0]
@@ -60,6 +70,10 @@ class Convolution(nn.Module):
         if kernel == WINOGRAD:
             result = winograd.convolve(images, weight, bias, self.activation == "relu")
             return result if self.activation == "relu" else activate(result)
+        if kernel == PANELS:
+            if shortcut is None or self._fits(shortcut, images):
+                return self._by_pixels(images, weight, bias, self.activation, shortcut)
+            return activate(self._by_pixels(images, weight, bias, "", None) + shortcut)
         lowered = images.to(self.precision or images.dtype, memory_format=torch.channels_last)
         operator = torch.ops.mkldnn._convolution_pointwise if kernel == PACKED else None
         settings = (weight, bias, *self._geometry)
@@ -79,8 +93,17 @@ class Convolution(nn.Module):
         result = result if shortcut is None else result + shortcut
         return result.relu_() if self.activation == "relu" else activate(result)
 
+    def _by_pixels(
+        self, images: torch.Tensor, panels: Any, bias: Any, activation: str, shortcut: Any
+    ) -> torch.Tensor:
+        layer = self.layers[0]
+        pixels = images.permute(0, 2, 3, 1)[:, :: layer.stride[0], :: layer.stride[1]].contiguous()
+        shortcut = None if shortcut is None else shortcut.permute(0, 2, 3, 1).contiguous()
+        result = by_panels(pixels, panels, bias, layer.out_channels, activation, shortcut)
+        return result.permute(0, 3, 1, 2)
+
     def _fits(self, shortcut: Any, images: torch.Tensor) -> bool:
-        """Whether the shortcut has the type and shape of the result, as oneDNN needs."""
+        """Whether the shortcut has the type and shape of the result, as the kernels need."""
         layer, (padding, stride, dilation, _) = self.layers[0], self._geometry
         axes = zip(images.shape[2:], padding, stride, dilation, layer.kernel_size, strict=True)
         sides = [
@@ -101,6 +124,8 @@ class Convolution(nn.Module):
         bias = None if bias is None else bias.detach().to(weight.dtype)
         if kernel == WINOGRAD:
             return kernel, winograd.pack(weight), torch.zeros(len(weight)) if bias is None else bias
+        if kernel == PANELS:
+            return kernel, to_panels(weight.flatten(1)), bias
         if kernel == PACKED:
             packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._geometry, shape)
             return kernel, packed, bias

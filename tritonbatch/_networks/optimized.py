@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from .._current import switched_on
 from .._log import log
 from .comparing import race
-from .convolution import WINOGRAD, is_convolution
+from .convolution import is_convolution
 from .copies import copy_tree, is_opaque, trial, wrapper_of
 from .interruptible import is_marked, mark_layers
 from .packed_network import Method
-from .projection import PACKED, TORCH
+from .projection import PACKED, PANELS, TORCH
 from .rebuilding import Builder, Copy, Recipe
 from .samples import Sample, find_sample
 from .unpadded import method_of, wrapped_network
@@ -105,13 +105,13 @@ class _Search:
         rivals = (self._attempt(replace(best.recipe, convolutions=each)) for each in kernels)
         best = self._winner([best, *filter(None, rivals)])
         if best.recipe.convolutions == PACKED and not precision:
-            # Its larger weights pay only once several images share them, as they do under load.
-            rival = self._attempt(replace(best.recipe, convolutions=WINOGRAD))
+            # Winograd's larger weights pay only when several images share them, as under load.
+            rival = self._attempt(replace(best.recipe, convolutions=PANELS))
             best = self._winner([best, rival], repeats=3) if rival else best
         if precision:
             best = self._lowered(best, precision, kernels)
         recipe = replace(best.recipe, compiled=True)
-        if recipe.convolutions == WINOGRAD:  # torch cannot trace its transforms.
+        if recipe.convolutions == PANELS:  # torch cannot trace the library's own convolutions.
             recipe = replace(recipe, convolutions=PACKED)
         if compiled and (copy := self._attempt(recipe)):
             best = copy

@@ -1,4 +1,4 @@
-"""FP32 weights whose low 16 bits are all zero, kept without those zeros. See csrc/panels.hpp."""
+"""The library's own matrix product, and the layout of its weights. See csrc/panels.hpp."""
 
 from typing import Any
 
@@ -7,29 +7,52 @@ import torch
 
 from .. import _layers
 
-_OUTPUTS = 32  # In one panel.
+_OUTPUTS, _HALF_SIZE_OUTPUTS = 64, 32  # In one panel.
+
+
+def suits_panels(weight: torch.Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32
 
 
 def has_zero_halves(weight: torch.Tensor) -> bool:
     """It holds for a network that was saved in BF16, and loaded in FP32."""
-    if not (weight.is_cpu and weight.dtype == torch.float32):
+    if not suits_panels(weight):
         return False
     bits = weight.detach().numpy().view(np.uint32)
-    return not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF
+    return not (bits.flat[:16] & 0xFFFF).any() and not np.bitwise_or.reduce(bits, None) & 0xFFFF
 
 
 def to_panels(weight: torch.Tensor) -> torch.Tensor:
-    """Takes `[outputs, inputs]`."""
-    halves = torch.nn.functional.pad(weight.bfloat16(), (0, 0, 0, -len(weight) % _OUTPUTS))
-    pairs = halves.reshape(-1, 2, _OUTPUTS // 2, weight.shape[1]).permute(0, 3, 2, 1)
+    """Takes `[outputs, inputs]`, or `[groups, outputs, inputs]`."""
+    is_half = has_zero_halves(weight)
+    outputs, inputs = _HALF_SIZE_OUTPUTS if is_half else _OUTPUTS, weight.shape[-1]
+    weight = torch.nn.functional.pad(weight, (0, 0, 0, -weight.shape[-2] % outputs))
+    if not is_half:
+        return weight.reshape(-1, outputs, inputs).mT.contiguous().view(torch.int32)
+    pairs = weight.bfloat16().reshape(-1, 2, outputs // 2, inputs).permute(0, 3, 2, 1)
     return pairs.contiguous().view(torch.int32)[..., 0]
 
 
-def by_panels(values: torch.Tensor, panels: torch.Tensor, bias: Any, outputs: int) -> torch.Tensor:
+def by_panels(
+    values: torch.Tensor,
+    panels: torch.Tensor,
+    bias: Any,
+    outputs: int,
+    activation: str = "",
+    shortcut: Any = None,
+    groups: int = 1,
+) -> torch.Tensor:
     if values.shape[-1] != panels.shape[1]:
         raise RuntimeError(f"a linear layer got {values.shape[-1]} inputs, not {panels.shape[1]}")
     result = values.new_empty(*values.shape[:-1], outputs)
-    bias = None if bias is None else bias.numpy()
-    threads = torch.get_num_threads()
-    _layers.multiply_panels(values.numpy(), panels.numpy(), bias, result.numpy(), threads)
+    _layers.multiply_panels(
+        values.numpy(),
+        panels.numpy(),
+        None if bias is None else bias.numpy(),
+        None if shortcut is None else shortcut.numpy(),
+        result.numpy(),
+        activation,
+        groups,
+        torch.get_num_threads(),
+    )
     return result

@@ -18,9 +18,9 @@ from torch.nn import functional
 from .._current import current
 from .comparing import is_close, race
 from .derived import Derived, may_replace
-from .panels import by_panels, has_zero_halves, to_panels
+from .panels import by_panels, has_zero_halves, suits_panels, to_panels
 
-TORCH, ONEDNN, PACKED, PANELS = "torch's", "oneDNN's", "oneDNN's packed", "its own half-size"
+TORCH, ONEDNN, PACKED, PANELS = "torch's", "oneDNN's", "oneDNN's packed", "its own"
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "": lambda values: values,
     "relu": functional.relu,
@@ -31,7 +31,10 @@ _TIMED_ROWS = (1, 8, 48, 384)
 _MOST_TIMED_PRODUCTS = 1 << 28  # A large matrix is timed on fewer rows.
 _TIMING_SECONDS = 0.03
 _LEAST_GAIN = 1.02  # A smaller one is noise, and does not pay for a copy of the weights.
-# A race finds its one matrix in the processor's cache. A network reads each from memory.
+_CORE_CACHE_BYTES = (
+    2 << 20
+)  # In a network, the other layers have pushed a matrix out of this cache.
+# A race still finds its one matrix in the cache that the cores share. A large network does not.
 _GAIN_OF_HALF_SIZE = 1.2
 
 
@@ -67,6 +70,10 @@ def _bias_of(layer: Any) -> Any:
     return layer.weight.new_zeros(len(matrix_of(layer))) if layer.bias is None else layer.bias
 
 
+def _have_zero_halves(layers: Sequence[Any]) -> bool:
+    return all(has_zero_halves(each.weight) for each in layers)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -83,9 +90,9 @@ _library.define("linear(Tensor values, Tensor weight, Tensor? bias, str activati
 _library.impl("linear", _by_onednn, "CPU")
 _library.impl("linear", _by_onednn, "MkldnnCPU")
 _library.impl("linear", lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")
-_library.define("by_panels(Tensor values, Tensor panels, Tensor? bias, SymInt outputs) -> Tensor")
+_library.define("by_panels(Tensor x, Tensor panels, Tensor? bias, SymInt size, str last) -> Tensor")
 _library.impl("by_panels", by_panels, "CPU")
-_library.impl("by_panels", lambda x, *rest: x.new_empty(*x.shape[:-1], rest[-1]), "Meta")
+_library.impl("by_panels", lambda x, *rest: x.new_empty(*x.shape[:-1], rest[2]), "Meta")
 
 
 class Projection(nn.Module):
@@ -115,7 +122,8 @@ class Projection(nn.Module):
         """The memory that it takes beside the layers' own."""
         if not (self.choice.kernel in (PACKED, PANELS) or self.precision or len(self.layers) > 1):
             return 0
-        size = 2 if self.choice.kernel == PANELS else (self.precision or self._timed_on[1]).itemsize
+        is_half_size = self.choice.kernel == PANELS and _have_zero_halves(self.layers)
+        size = 2 if is_half_size else (self.precision or self._timed_on[1]).itemsize
         return sum(each.weight.numel() for each in self.layers) * size
 
     def applies_to(self, values: torch.Tensor) -> bool:
@@ -136,7 +144,7 @@ class Projection(nn.Module):
             result = ACTIVATIONS[self.activation](functional.linear(lowered, weight, bias))
         elif kernel == PANELS:
             multiply: Any = torch.ops.tritonbatch.by_panels if is_compiling else by_panels
-            result = ACTIVATIONS[self.activation](multiply(values, weight, bias, self._outputs))
+            result = multiply(values, weight, bias, self._outputs, self.activation)
         else:
             multiply = torch.ops.tritonbatch.linear if is_compiling else _by_onednn
             result = multiply(lowered, weight, bias, self.activation)
@@ -153,10 +161,8 @@ class Projection(nn.Module):
         bias = None if bias is None else bias.detach().to(weight.dtype)
         if kernel == PACKED:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TIMED_ROWS[-1])
-        elif kernel == PANELS:  # The weights may have changed since the race.
-            kernel, weight = (
-                (kernel, to_panels(weight)) if has_zero_halves(weight) else (TORCH, weight)
-            )
+        elif kernel == PANELS:
+            weight = to_panels(weight)
         return kernel, weight, bias
 
 
@@ -174,7 +180,8 @@ def choose(layers: Sequence[Any], precision: torch.dtype | None, activation: str
     ways: dict[str, Any] = {}
     expected = torch.cat(original(values), -1)
     kernels = [TORCH, ONEDNN, PACKED] if matrix.is_cpu else [TORCH]
-    kernels += [PANELS] * (not precision and all(has_zero_halves(each.weight) for each in layers))
+    kernels += [PANELS] * (not precision and suits_panels(matrix))
+    is_half_size = _have_zero_halves(layers)
     for kernel in kernels:
         way = Projection(layers, Choice(kernel), precision, activation)
         with contextlib.suppress(Exception):
@@ -186,13 +193,14 @@ def choose(layers: Sequence[Any], precision: torch.dtype | None, activation: str
         )
 
     speeds: dict[str, list[float]] = {kernel: [] for kernel in ways}
+    push_out = np.ones(_CORE_CACHE_BYTES, np.uint8).max
     for size in sizes:
         calls = {
             k: functools.partial(way, values[:size]) for k, way in {"": original, **ways}.items()
         }
-        seconds = race(calls, matrix.device, _TIMING_SECONDS)
+        seconds = race(calls, matrix.device, _TIMING_SECONDS, push_out)
         for kernel, found in speeds.items():
-            gain = _GAIN_OF_HALF_SIZE if kernel == PANELS else 1
+            gain = _GAIN_OF_HALF_SIZE if kernel == PANELS and is_half_size else 1
             found.append(gain * seconds[""] / seconds[kernel])
     # A lower precision is for every size. Otherwise a row's answer would depend on its batch.
     choices = [_from_speeds(kernel, sizes, speeds[kernel], not precision) for kernel in ways]

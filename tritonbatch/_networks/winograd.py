@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from .. import _layers
+from .panels import by_panels, to_panels
 
 # It turns three weights into six, and is applied along each of a filter's two axes.
 _WEIGHT_TRANSFORM = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
 _TRANSFORM_SCALE = 24
-# The 36 matrix products are one convolution with 1x1 filters, in this many groups.
-_PRODUCTS = ([0, 0], [1, 1], [1, 1], 36)
 _TILES_AT_ONCE = 128  # Many enough for an efficient product, and few enough to stay in the cache.
 _CHANNELS = range(32, 257, 16)  # With more, reading four times the weights costs what is saved.
 
@@ -19,16 +18,13 @@ _CHANNELS = range(32, 257, 16)  # With more, reading four times the weights cost
 def suits(layer: Any) -> bool:
     geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
     has_channels = layer.in_channels in _CHANNELS and layer.out_channels in _CHANNELS
-    is_float = layer.weight.dtype == torch.float32 and layer.weight.is_cpu
-    return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and has_channels and is_float
+    return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and has_channels
 
 
 def pack(weight: torch.Tensor) -> Any:
     transform = torch.tensor(_WEIGHT_TRANSFORM, dtype=torch.float64) / _TRANSFORM_SCALE
     tiles = torch.einsum("ay,bx,oiyx->aboi", transform, transform, weight.double()).float()
-    filters = tiles.reshape(-1, weight.shape[1], 1, 1)
-    shape = [1, 36 * weight.shape[1], 1, _TILES_AT_ONCE]
-    return torch.ops.mkldnn._reorder_convolution_weight(filters, *_PRODUCTS, shape)
+    return to_panels(tiles.flatten(0, 1))
 
 
 def convolve(images: torch.Tensor, packed: Any, bias: torch.Tensor, relu: bool) -> torch.Tensor:
@@ -39,12 +35,9 @@ def convolve(images: torch.Tensor, packed: Any, bias: torch.Tensor, relu: bool) 
     result = images.new_empty(count, height, width, len(bias))
     sources = images.permute(0, 2, 3, 1).contiguous().split(step)
     for source, target in zip(sources, result.split(step), strict=True):
-        tiles = images.new_empty(1, 1, len(source) * tiles_each, 36 * channels)
+        tiles = images.new_empty(36, len(source) * tiles_each, channels)
         _layers.to_tiles(source.numpy(), tiles.numpy(), threads)
-        products = torch.ops.mkldnn._convolution_pointwise.default(
-            tiles.permute(0, 3, 1, 2), packed, None, *_PRODUCTS, "none", [], None
-        )
+        tiles = by_panels(tiles, packed, None, len(bias), groups=36)
         floor = 0.0 if relu else -math.inf
-        tiles = products.permute(0, 2, 3, 1).contiguous()
         _layers.from_tiles(tiles.numpy(), target.numpy(), bias.numpy(), floor, threads)
     return result.permute(0, 3, 1, 2)
