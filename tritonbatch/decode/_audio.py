@@ -25,6 +25,8 @@ _GAP_SECONDS, _FRAMING_BYTES = 0.1, 300  # An Ogg page's header has up to 282 by
 _SIGNATURES = {"wav": slice(8, 16), "mov": slice(4, 12)}
 _RATES = range(1000, 768_001)  # Resampling from any other would take unbounded time or memory.
 _BLOCK_SAMPLES = 1 << 15
+# FFmpeg takes longer to convert these than to decode them. Each has its type and its full scale.
+_PLAIN_SAMPLES = {"s16": (np.int16, 1 << 15), "s32": (np.int32, 1 << 31), "flt": (np.float32, 1)}
 _UNMEASURED_SAMPLES = 1 << 24  # Decoding this many takes a moment. More are counted first.
 
 
@@ -89,16 +91,18 @@ class _Audio(ParallelDecoder):
                 raise _damaged(file) from None
 
     def _read(self, item: bytes) -> Decoded:
-        blocks, item = [np.zeros(0, np.float32)], self._raw(item)
+        sound, item = bytearray(), self._raw(item)
         note: dict[str, int] = {}
         with self._opened(item) as file:
             # Files that were joined may differ in their rate or their channels.
-            for (rate, channels, _), frames in itertools.groupby(self._frames(file, item), _form):
+            for form, frames in itertools.groupby(self._frames(file, item), _form):
+                rate, channels, sample_format, _ = form
                 note = note or {"rate": rate, "channels": channels}
-                blocks += self._resampled(self._mixed(frames, channels), rate)
+                for block in self._resampled(self._mixed(frames, channels, sample_format), rate):
+                    sound += block.data
             codec = file.streams.audio[0].codec_context
             note = note or {"rate": codec.sample_rate, "channels": codec.channels}
-        samples = np.concatenate(blocks)
+        samples = np.frombuffer(sound, np.float32)
         if not np.isfinite(samples).all():
             raise RequestError("got samples that are infinite or not numbers, expected finite ones")
         return Decoded(samples, note)
@@ -164,21 +168,26 @@ class _Audio(ParallelDecoder):
             found = f"{round(max(float(seconds), decoded_seconds), 3)} seconds of sound"
             raise RequestError(f"got {found}, expected at most {self._max_seconds:g}")
 
-    def _mixed(self, frames: Iterator[Any], channels: int) -> Iterator[Any]:
+    def _mixed(self, frames: Iterator[Any], channels: int, sample_format: str) -> Iterator[Any]:
         """Mixes block by block, so only the result is ever whole in memory."""
-        to_floats = self._av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES // channels)
-        shares = np.full(channels, 1 / channels, np.float32)
-        for frame in itertools.chain(frames, [None]):
-            for block in to_floats.resample(frame):
-                values = np.frombuffer(block.planes[0], np.float32, block.samples * channels)
-                yield values if channels == 1 else values.reshape(-1, channels) @ shares
+        if sample_format not in _PLAIN_SAMPLES:
+            to_floats = self._av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES // channels)
+            converted = map(to_floats.resample, itertools.chain(frames, [None]))
+            frames, sample_format = itertools.chain.from_iterable(converted), "flt"
+        dtype, full_scale = _PLAIN_SAMPLES[sample_format]
+        shares = np.full(channels, 1 / channels / full_scale, np.float32)
+        for frame in frames:
+            stored = np.frombuffer(frame.planes[0], dtype, frame.samples * channels)
+            values = stored.astype(np.float32, copy=False)
+            yield values * shares[0] if channels == 1 else values.reshape(-1, channels) @ shares
 
-    def _resampled(self, blocks: Iterator[Any], rate: int) -> list[Any]:
+    def _resampled(self, blocks: Iterator[Any], rate: int) -> Iterator[Any]:
         if rate == self._rate:
-            return list(blocks)
-        stream = self._soxr.ResampleStream(rate, self._rate, 1)
-        end = np.zeros(0, np.float32)
-        return [*map(stream.resample_chunk, blocks), stream.resample_chunk(end, last=True)]
+            yield from blocks
+        else:
+            stream = self._soxr.ResampleStream(rate, self._rate, 1)
+            yield from map(stream.resample_chunk, blocks)
+            yield stream.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def _damaged(file: Any) -> RequestError:
@@ -186,8 +195,8 @@ def _damaged(file: Any) -> RequestError:
     return RequestError(f"got {found}, expected a whole one")
 
 
-def _form(frame: Any) -> tuple[int, int, str]:
-    return frame.sample_rate, frame.layout.nb_channels, frame.format.name + frame.layout.name
+def _form(frame: Any) -> tuple[int, int, str, str]:
+    return frame.sample_rate, frame.layout.nb_channels, frame.format.name, frame.layout.name
 
 
 def audio(
