@@ -12,7 +12,7 @@
 #include <limits>
 #include <vector>
 
-#include "threads.hpp"
+#include "team.hpp"
 
 namespace tb {
 
@@ -224,7 +224,7 @@ inline void attend(const Attention& job, int64_t threads, int64_t lanes) {
   std::vector<Line> scratch(threads * lines);
   const AttendHead attend_head = widest_attention(lanes);
   std::atomic<int64_t> started{0}, taken{0};
-  run_on_threads(threads, [&] {
+  run_on_team(threads, [&] {
     auto* mine = reinterpret_cast<float*>(scratch.data() + lines * started++);
     for (int64_t task = taken++; task < tasks; task = taken++) {
       attend_head(job, task / job.query.heads, task % job.query.heads, mine);

@@ -112,7 +112,7 @@ inline void attend_cached(const CachedAttention& job, int64_t threads) {
   const int64_t lines = job.query.heads * (job.width / kMostLanes + 1);
   std::vector<Line> scratch(threads * lines);
   std::atomic<int64_t> started{0}, taken{0};
-  run_on_threads(threads, [&] {
+  run_on_team(threads, [&] {
     auto* mine = reinterpret_cast<float*>(scratch.data() + lines * started++);
     for (int64_t token = taken++; token < job.tokens; token = taken++)
       attend_token(job, token, mine);

@@ -182,7 +182,7 @@ inline void multiply_panels(const PanelProduct& job, int64_t threads, int64_t la
   const int64_t parts = job.groups * blocks >= 4 * threads ? 1 : std::min(threads, panels);
   const int64_t tasks = job.groups * blocks * parts;
   std::atomic<int64_t> taken{0};
-  run_on_threads(std::min(threads, tasks), [&] {
+  run_on_team(std::min(threads, tasks), [&] {
     for (int64_t task = taken++; task < tasks; task = taken++) {
       const int64_t group = task / parts / blocks, part = task % parts;
       const int64_t top = task / parts % blocks * block, first = group * panels;

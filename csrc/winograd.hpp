@@ -8,7 +8,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "threads.hpp"
+#include "team.hpp"
 
 // Compiles a function, with all that it calls, for each instruction set. The loader picks one.
 #if defined(__x86_64__)
@@ -45,7 +45,7 @@ struct Tiling {
     constexpr int64_t kValuesPerThread = 1 << 18;
     const int64_t bands = count * down(), values = count * height * width * channels;
     std::atomic<int64_t> taken{0};
-    run_on_threads(std::max<int64_t>(std::min(threads, values / kValuesPerThread), 1), [&] {
+    run_on_team(std::max<int64_t>(std::min(threads, values / kValuesPerThread), 1), [&] {
       for (int64_t band = taken++; band < bands; band = taken++) {
         for (int64_t column = 0; column < across(); ++column) {
           float* tile = tiles + (band * across() + column) * channels;

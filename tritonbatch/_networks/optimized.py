@@ -104,7 +104,7 @@ class _Search:
         kernels = (TORCH, PACKED) if has_sample and convolutions > 1 else ()
         rivals = (self._attempt(replace(best.recipe, convolutions=each)) for each in kernels)
         best = self._winner([best, *filter(None, rivals)])
-        if best.recipe.convolutions == PACKED and not precision:
+        if best.recipe.convolutions and not precision:
             # Winograd's larger weights pay only when several images share them, as under load.
             rival = self._attempt(replace(best.recipe, convolutions=PANELS))
             best = self._winner([best, rival], repeats=3) if rival else best
