@@ -5,6 +5,7 @@
 #include <map>
 
 #include "cached_attention.hpp"
+#include "dense.hpp"
 #include "panels.hpp"
 #include "winograd.hpp"
 
@@ -94,64 +95,71 @@ void attend_cached(const Floats& query, const Floats& keys, const Floats& values
   tb::attend_cached(job, threads);
 }
 
-void multiply_panels(const Dense& values, const py::array_t<int32_t, py::array::c_style>& panels,
-                     const std::optional<Dense>& bias, const std::optional<Dense>& shortcut,
-                     Dense& result, const std::string& activation, int64_t groups, int64_t threads,
-                     int64_t lanes) {
-  const int64_t inputs = panels.ndim() == 3 ? panels.shape(1) : 0;
-  const int64_t outputs = result.ndim() ? result.shape(result.ndim() - 1) : 0;
+using tb::DenseTensor;
+
+void multiply_panels(const py::capsule& lent_values, const py::capsule& lent_panels,
+                     const std::optional<py::capsule>& lent_bias,
+                     const std::optional<py::capsule>& lent_shortcut,
+                     const py::capsule& lent_result, const std::string& activation, int64_t groups,
+                     int64_t threads, int64_t lanes) {
+  const DenseTensor values = lent_values, panels = lent_panels, result = lent_result;
+  const std::optional<DenseTensor> bias = lent_bias, shortcut = lent_shortcut;
+  const int64_t inputs = panels.axes == 3 ? panels.shape[1] : 0;
+  const int64_t outputs = result.axes ? result.shape[result.axes - 1] : 0;
   const char* problem = "expected values, panels, a bias, a shortcut and a result that agree";
   if (!inputs || !outputs || groups < 1 ||
-      (panels.shape(2) != tb::kPanelWords && panels.shape(2) != tb::kHalfPanelWords)) {
+      (panels.shape[2] != tb::kPanelWords && panels.shape[2] != tb::kHalfPanelWords)) {
     throw py::value_error(problem);
   }
   static const std::map<std::string, tb::Activation> activations{{"", tb::Activation::kNone},
                                                                  {"relu", tb::Activation::kRelu},
                                                                  {"gelu", tb::Activation::kGelu}};
-  const tb::PanelProduct job{values.data(),
-                             reinterpret_cast<const uint32_t*>(panels.data()),
-                             bias ? bias->data() : nullptr,
-                             shortcut ? shortcut->data() : nullptr,
-                             result.mutable_data(),
+  const tb::PanelProduct job{values.data,
+                             panels.data,
+                             bias ? bias->data : nullptr,
+                             shortcut ? shortcut->data : nullptr,
+                             result.data,
                              groups,
-                             result.size() / outputs / groups,
+                             result.size / outputs / groups,
                              inputs,
                              outputs,
-                             panels.shape(2),
+                             panels.shape[2],
                              activations.at(activation)};
-  if (panels.shape(0) != groups * job.panels_in_group() ||
-      values.size() != groups * job.rows * inputs || result.size() != groups * job.rows * outputs ||
-      (bias && bias->size() != outputs) || (shortcut && shortcut->size() != result.size())) {
+  if (panels.shape[0] != groups * job.panels_in_group() ||
+      values.size != groups * job.rows * inputs || result.size != groups * job.rows * outputs ||
+      (bias && bias->size != outputs) || (shortcut && shortcut->size != result.size)) {
     throw py::value_error(problem);
   }
   const py::gil_scoped_release unlocked;
   tb::multiply_panels(job, threads, lanes);
 }
 
-tb::Tiling tiling_of(Dense& images, Dense& tiles) {
-  if (images.ndim() != 4 || images.shape(3) % tb::kChannelsAtOnce) {
+tb::Tiling tiling_of(const DenseTensor& images, const DenseTensor& tiles) {
+  const int64_t* shape = images.shape;
+  if (images.axes != 4 || shape[3] % tb::kChannelsAtOnce) {
     throw py::value_error("expected images of [count, height, width, a multiple of 16 channels]");
   }
-  const tb::Tiling job{images.mutable_data(), tiles.mutable_data(), images.shape(0),
-                       images.shape(1),       images.shape(2),      images.shape(3)};
-  if (tiles.size() != 36 * job.plane()) {
+  const tb::Tiling job{images.data, tiles.data, shape[0], shape[1], shape[2], shape[3]};
+  if (tiles.size != 36 * job.plane()) {
     throw py::value_error("expected 36 values for each tile and channel");
   }
   return job;
 }
 
-void to_tiles(Dense& images, Dense& tiles, int64_t threads) {
+void to_tiles(const py::capsule& images, const py::capsule& tiles, int64_t threads) {
   const tb::Tiling job = tiling_of(images, tiles);
   const py::gil_scoped_release unlocked;
   job.for_each_tile(threads, tb::to_tile);
 }
 
-void from_tiles(Dense& tiles, Dense& images, const Dense& bias, float floor, int64_t threads) {
+void from_tiles(const py::capsule& tiles, const py::capsule& images, const py::capsule& bias,
+                float floor, int64_t threads) {
   const tb::Tiling job = tiling_of(images, tiles);
-  if (bias.size() != job.channels) throw py::value_error("expected a bias for each channel");
-  const float* values = bias.data();
+  const DenseTensor added = bias;
+  if (added.size != job.channels) throw py::value_error("expected a bias for each channel");
   const py::gil_scoped_release unlocked;
-  job.for_each_tile(threads, [&](const auto&... tile) { tb::from_tile(tile..., values, floor); });
+  job.for_each_tile(threads,
+                    [&](const auto&... tile) { tb::from_tile(tile..., added.data, floor); });
 }
 
 }  // namespace
@@ -163,10 +171,8 @@ PYBIND11_MODULE(_layers, module) {
   module.def("attend_cached", attend_cached, "query"_a.noconvert(), "keys"_a.noconvert(),
              "values"_a.noconvert(), "output"_a.noconvert(), "places"_a, "spans"_a, "bias"_a,
              "scale"_a, "threads"_a);
-  module.def("multiply_panels", multiply_panels, "values"_a, "panels"_a.noconvert(), "bias"_a,
-             "shortcut"_a, "result"_a.noconvert(), "activation"_a, "groups"_a, "threads"_a,
-             "lanes"_a = tb::kMostLanes);
-  module.def("to_tiles", to_tiles, "images"_a.noconvert(), "tiles"_a.noconvert(), "threads"_a);
-  module.def("from_tiles", from_tiles, "tiles"_a.noconvert(), "images"_a.noconvert(),
-             "bias"_a.noconvert(), "floor"_a, "threads"_a);
+  module.def("multiply_panels", multiply_panels, "values"_a, "panels"_a, "bias"_a, "shortcut"_a,
+             "result"_a, "activation"_a, "groups"_a, "threads"_a, "lanes"_a = tb::kMostLanes);
+  module.def("to_tiles", to_tiles, "images"_a, "tiles"_a, "threads"_a);
+  module.def("from_tiles", from_tiles, "tiles"_a, "images"_a, "bias"_a, "floor"_a, "threads"_a);
 }

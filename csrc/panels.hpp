@@ -19,11 +19,11 @@ enum class Activation { kNone, kRelu, kGelu };
 
 // Each array but the bias may have a further first axis, for `groups` separate products.
 struct PanelProduct {
-  const float* values;     // [rows, inputs]
-  const uint32_t* panels;  // [panels, inputs, words]
-  const float* bias;       // [outputs], or null
-  const float* shortcut;   // [rows, outputs], or null
-  float* result;           // [rows, outputs]
+  const float* values;    // [rows, inputs]
+  const float* panels;    // [panels, inputs, words]
+  const float* bias;      // [outputs], or null
+  const float* shortcut;  // [rows, outputs], or null
+  float* result;          // [rows, outputs]
   int64_t groups, rows, inputs, outputs, words;
   Activation activation;
 
@@ -50,7 +50,7 @@ struct PanelLanes {
   // With each input it also fetches the cache line at `ahead`, which moves on by `stride`.
   template <int kRows>
   static TB_INLINE void multiply_tile(const float* values, int64_t rows, int64_t inputs,
-                                      const uint32_t* panel, uintptr_t ahead, int64_t stride,
+                                      const float* panel, uintptr_t ahead, int64_t stride,
                                       Tile& tile) {
     if constexpr (kRows > 1) {
       if (rows < kRows) {
@@ -58,7 +58,7 @@ struct PanelLanes {
       }
     }
     for (int64_t word = 0; word < kWords; word += kWordsAtOnce) {
-      const uint32_t* words = panel + word;
+      const float* words = panel + word;
       Floats sums[kRows][kAcross] = {};
 #pragma GCC unroll 2
       for (int64_t i = 0; i < inputs; ++i, words += kWords) {
@@ -119,7 +119,7 @@ struct PanelLanes {
       const int64_t count = std::min(kOutputs, job.outputs - start);
       alignas(64) float bias[kOutputs] = {}, spare[kOutputs] = {};  // The last may be part empty.
       if (job.bias) std::copy_n(job.bias + start, count, bias);
-      const uint32_t* panel = job.panels + number * panel_words;
+      const float* panel = job.panels + number * panel_words;
       for (int64_t n = 0, row = task.top; n < tiles; ++n) {
         const int64_t rows = task.top + task.rows * (n + 1) / tiles - row;
         for (int64_t r = row; r < row + rows; ++r) {

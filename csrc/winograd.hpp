@@ -8,12 +8,11 @@
 #include <atomic>
 #include <cstdint>
 
-#include "team.hpp"
+#include "attention.hpp"
 
-// Compiles a function, with all that it calls, for each instruction set. The loader picks one.
+// Compiles a function for each instruction set. The loader picks one.
 #if defined(__x86_64__)
-#define TB_FOR_EACH_WIDTH \
-  static __attribute__((flatten, target_clones("avx512f", "fma", "default")))
+#define TB_FOR_EACH_WIDTH static __attribute__((target_clones("avx512f", "fma", "default")))
 #else
 #define TB_FOR_EACH_WIDTH inline
 #endif
@@ -59,7 +58,7 @@ struct Tiling {
 inline Channels& channels_at(float* place) { return *reinterpret_cast<Channels*>(place); }
 
 // Each of these two works in place, on six values that lie `step` apart.
-inline void transform_inputs(Channels* v, int step) {
+TB_INLINE void transform_inputs(Channels* v, int step) {
   const Channels a = v[0], b = v[step], c = v[2 * step], d = v[3 * step], e = v[4 * step];
   const Channels even = e - 4 * c, odd = d - 4 * b, near_even = e - c, near_odd = 2 * (d - b);
   v[0] = 4 * a - 5 * c + e;
@@ -70,7 +69,7 @@ inline void transform_inputs(Channels* v, int step) {
   v[5 * step] += 4 * b - 5 * d;
 }
 
-inline void transform_outputs(Channels* v, int step) {
+TB_INLINE void transform_outputs(Channels* v, int step) {
   const Channels sum = v[step] + v[2 * step], gap = v[step] - v[2 * step];
   const Channels far_sum = v[3 * step] + v[4 * step], far_gap = v[3 * step] - v[4 * step];
   v[0] += sum + far_sum;

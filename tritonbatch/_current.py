@@ -11,6 +11,7 @@ class _Current(threading.local):
     expects_pauses = False  # Whether `tb.interruptible` was used while the model loaded.
     plain = False  # Whether an optimized network must compute as its original does, for a check.
     checking = False  # Whether its faster operators must run even on input too small to gain.
+    in_region = False  # Whether what torch compiles now is one of the library's own regions.
     warming_up = False  # Whether a network may compile for the inputs that it now gets.
 
 

@@ -14,10 +14,6 @@ def attend(
     threads: int,
     lanes: int = 16,
 ) -> None: ...
-def to_tiles(images: NDArray[Any], tiles: NDArray[Any], threads: int) -> None: ...
-def from_tiles(
-    tiles: NDArray[Any], images: NDArray[Any], bias: NDArray[Any], floor: float, threads: int
-) -> None: ...
 def attend_cached(
     query: NDArray[Any],
     keys: NDArray[Any],
@@ -29,12 +25,16 @@ def attend_cached(
     scale: float,
     threads: int,
 ) -> None: ...
+
+# These take DLPack capsules.
+def to_tiles(images: object, tiles: object, threads: int) -> None: ...
+def from_tiles(tiles: object, images: object, bias: object, floor: float, threads: int) -> None: ...
 def multiply_panels(
-    values: NDArray[Any],
-    panels: NDArray[Any],
-    bias: NDArray[Any] | None,
-    shortcut: NDArray[Any] | None,
-    result: NDArray[Any],
+    values: object,
+    panels: object,
+    bias: object,
+    shortcut: object,
+    result: object,
     activation: str,
     groups: int,
     threads: int,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.dlpack import to_dlpack
 
 from tritonbatch import _layers
 from tritonbatch._networks import panels, winograd
@@ -74,7 +75,13 @@ def test_winograd_equals_the_direct_convolution(shape, relu):
 
 def test_winograd_refuses_tiles_of_another_size():
     with pytest.raises(ValueError, match="36 values"):
-        _layers.to_tiles(np.ones((1, 5, 4, 16), np.float32), np.ones(36 * 16, np.float32), 1)
+        _layers.to_tiles(to_dlpack(torch.ones(1, 5, 4, 16)), to_dlpack(torch.ones(36 * 16)), 1)
+
+
+@pytest.mark.parametrize("tiles", [torch.ones(1).expand(36 * 16), torch.ones(36 * 16).half()])
+def test_a_tensor_that_is_not_dense_fp32_is_refused(tiles):
+    with pytest.raises(ValueError, match="dense CPU tensor of FP32"):
+        _layers.to_tiles(to_dlpack(torch.ones(1, 4, 4, 16)), to_dlpack(tiles), 1)
 
 
 @pytest.mark.parametrize("size", [5, 64])
@@ -101,7 +108,7 @@ def test_attention_over_a_scattered_cache_equals_torch_s(size, has_bias):
 def multiply(values, weight, bias=None, shortcut=None, activation="", lanes=16):
     result = torch.empty(*values.shape[:-1], weight.shape[-2])
     given = (values, panels.to_panels(weight), bias, shortcut, result)
-    arrays = [None if each is None else each.numpy() for each in given]
+    arrays = [None if each is None else panels.lend(each) for each in given]
     _layers.multiply_panels(*arrays, activation, weight.shape[:-2].numel(), 2, lanes)
     return result
 
@@ -141,6 +148,6 @@ def test_a_fused_activation_is_exact_and_hides_no_nan(lanes, activation):
 def test_the_product_by_panels_refuses_arrays_that_disagree(short):
     weight = panels.to_panels(torch.randn(70, 3))
     given = (torch.ones(4, 3), weight, torch.ones(70), torch.ones(4, 70), torch.ones(4, 70))
-    arrays = [each[int(number == short) :].numpy() for number, each in enumerate(given)]
+    arrays = [panels.lend(each[int(number == short) :]) for number, each in enumerate(given)]
     with pytest.raises(ValueError, match="agree"):
         _layers.multiply_panels(*arrays, "", 1, 1)

@@ -427,7 +427,7 @@ def test_bad_arguments(reasons):
 @pytest.fixture
 def graphs(monkeypatch):
     """Compiles with a backend that only counts: the graphs that were made, and their runs."""
-    counts = types.SimpleNamespace(made=0, runs=0)
+    counts = types.SimpleNamespace(made=0, runs=0, fast_products=0)
 
     def backend(graph, _):
         def run(*args):
@@ -435,6 +435,7 @@ def graphs(monkeypatch):
             return graph(*args)
 
         counts.made += 1
+        counts.fast_products += graph.code.count("ops.tritonbatch")
         return run
 
     real = torch.compile
@@ -481,9 +482,31 @@ def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(kernel, graph
     graphs.runs = 0
     with torch.inference_mode():
         assert_equals_alone(net, fast, of_lengths([70, 3]))
-    assert graphs.runs == 2
+    assert graphs.runs == 2 and graphs.fast_products
     assert len({regions.bucket(tokens) for tokens in range(1, 16385)}) < 70
     assert all(tokens <= regions.bucket(tokens) <= 1.125 * tokens + 16 for tokens in range(1, 3000))
+
+
+@pytest.mark.parametrize("kind", ["layers", "images"])
+def test_the_author_s_own_compile_follows_the_weights(kind, winner):
+    net = images_net() if kind == "images" else nn.Sequential(nn.Linear(56, 9), nn.GELU()).eval()
+    fast = tb.optimized(net)
+    compiled = torch.compile(fast, backend="eager")
+    for _ in range(2):
+        with torch.inference_mode():
+            close(compiled(IMAGES), net(IMAGES))
+        fast.load_state_dict({k: (v * 0.9).to(v) for k, v in net.state_dict().items()})
+    torch._dynamo.reset()
+
+
+def test_unusual_inputs_work_and_can_still_be_resized(winner):
+    net, x = nn.Sequential(nn.Linear(8, 9), nn.GELU()).eval(), torch.randn(3, 8)
+    fast, expected = tb.optimized(net), net(x)
+    close(fast(torch.complex(x, -x).conj().imag), expected)
+    close(fast(x.to_sparse()), expected)
+    close(torch.vmap(fast)(x), expected)
+    for each in (fast(x), x):
+        assert each.resize_(100).untyped_storage().nbytes() == 400
 
 
 def test_a_compiler_that_fails_leaves_the_rest(winner, monkeypatch, said):

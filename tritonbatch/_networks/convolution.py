@@ -97,8 +97,8 @@ class Convolution(nn.Module):
         self, images: torch.Tensor, panels: Any, bias: Any, activation: str, shortcut: Any
     ) -> torch.Tensor:
         layer = self.layers[0]
-        pixels = images.permute(0, 2, 3, 1)[:, :: layer.stride[0], :: layer.stride[1]].contiguous()
-        shortcut = None if shortcut is None else shortcut.permute(0, 2, 3, 1).contiguous()
+        pixels = images.permute(0, 2, 3, 1)[:, :: layer.stride[0], :: layer.stride[1]]
+        shortcut = None if shortcut is None else shortcut.permute(0, 2, 3, 1)
         result = by_panels(pixels, panels, bias, layer.out_channels, activation, shortcut)
         return result.permute(0, 3, 1, 2)
 

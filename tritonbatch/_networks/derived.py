@@ -14,11 +14,20 @@ _SAMPLED_VALUES = 16
 
 def may_replace(tensor: torch.Tensor) -> bool:
     """Whether a faster operator may stand in for torch's own, which alone serves autograd,
-    autocast and tracing, and which the self-check compares with."""
-    is_bare = type(tensor) is torch.Tensor and not tensor.is_nested
-    needs_torch = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
-    needs_torch = needs_torch or torch.jit.is_tracing()
-    return is_bare and not needs_torch and (torch.compiler.is_compiling() or not current.plain)
+    autocast, tracing and `vmap`, and which the self-check compares with."""
+    is_bare = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if (
+        not is_bare
+        or tensor.is_nested
+        or torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+    ):
+        return False
+    if torch.compiler.is_compiling():
+        return current.in_region  # Any other compiled code would miss a change to the weights.
+    return not (
+        current.plain or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    )
 
 
 class Derived:

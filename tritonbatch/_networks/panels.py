@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from .. import _layers
 
@@ -28,9 +29,14 @@ def to_panels(weight: torch.Tensor) -> torch.Tensor:
     outputs, inputs = _HALF_SIZE_OUTPUTS if is_half else _OUTPUTS, weight.shape[-1]
     weight = torch.nn.functional.pad(weight, (0, 0, 0, -weight.shape[-2] % outputs))
     if not is_half:
-        return weight.reshape(-1, outputs, inputs).mT.contiguous().view(torch.int32)
+        return weight.reshape(-1, outputs, inputs).mT.contiguous()
     pairs = weight.bfloat16().reshape(-1, 2, outputs // 2, inputs).permute(0, 3, 2, 1)
-    return pairs.contiguous().view(torch.int32)[..., 0]
+    return pairs.contiguous().view(torch.float32)[..., 0]
+
+
+def lend(tensor: torch.Tensor) -> object:
+    """The tensor's values, or a dense copy of them, for a kernel to read."""
+    return to_dlpack(tensor.resolve_neg().contiguous())
 
 
 def by_panels(
@@ -46,11 +52,11 @@ def by_panels(
         raise RuntimeError(f"a linear layer got {values.shape[-1]} inputs, not {panels.shape[1]}")
     result = values.new_empty(*values.shape[:-1], outputs)
     _layers.multiply_panels(
-        values.numpy(),
-        panels.numpy(),
-        None if bias is None else bias.numpy(),
-        None if shortcut is None else shortcut.numpy(),
-        result.numpy(),
+        lend(values),
+        to_dlpack(panels),
+        None if bias is None else lend(bias),
+        None if shortcut is None else lend(shortcut),
+        to_dlpack(result),
         activation,
         groups,
         torch.get_num_threads(),

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from .._current import current
+from .._current import current, switched_on
 from .copies import Forward, is_opaque
 from .derived import Derived, may_replace
 from .fusion import is_small_block
@@ -88,6 +88,7 @@ class Region:
             tokens = [functional.pad(each, (0, 0, 0, bucket(count) - count)) for each in tokens]
         return self._run(tokens, {})[0, :count].unflatten(0, shape)
 
+    @switched_on("in_region")
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.is_warm and not current.warming_up:
             result = self._compiled(self._forward, args, kwargs)

@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from .. import _layers
-from .panels import by_panels, to_panels
+from .panels import by_panels, lend, to_panels
 
 # It turns three weights into six, and is applied along each of a filter's two axes.
 _WEIGHT_TRANSFORM = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
@@ -33,11 +34,11 @@ def convolve(images: torch.Tensor, packed: Any, bias: torch.Tensor, relu: bool) 
     threads, tiles_each = torch.get_num_threads(), math.ceil(height / 4) * math.ceil(width / 4)
     step = math.ceil(_TILES_AT_ONCE * threads / tiles_each)
     result = images.new_empty(count, height, width, len(bias))
-    sources = images.permute(0, 2, 3, 1).contiguous().split(step)
+    sources = images.permute(0, 2, 3, 1).split(step)
     for source, target in zip(sources, result.split(step), strict=True):
         tiles = images.new_empty(36, len(source) * tiles_each, channels)
-        _layers.to_tiles(source.numpy(), tiles.numpy(), threads)
+        _layers.to_tiles(lend(source), to_dlpack(tiles), threads)
         tiles = by_panels(tiles, packed, None, len(bias), groups=36)
         floor = 0.0 if relu else -math.inf
-        _layers.from_tiles(tiles.numpy(), target.numpy(), bias.numpy(), floor, threads)
+        _layers.from_tiles(lend(tiles), to_dlpack(target), lend(bias), floor, threads)
     return result.permute(0, 3, 1, 2)
