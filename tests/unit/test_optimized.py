@@ -487,14 +487,18 @@ def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(kernel, graph
     assert all(tokens <= regions.bucket(tokens) <= 1.125 * tokens + 16 for tokens in range(1, 3000))
 
 
-@pytest.mark.parametrize("kind", ["layers", "images"])
+@pytest.mark.parametrize("kind", ["layers", "images", "text"])
 def test_the_author_s_own_compile_follows_the_weights(kind, winner):
-    net = images_net() if kind == "images" else nn.Sequential(nn.Linear(56, 9), nn.GELU()).eval()
+    layers = nn.Sequential(nn.Linear(56, 9), nn.GELU()).eval()
+    net = {"layers": layers, "images": images_net(), "text": build("bert")}[kind]
     fast = tb.optimized(net)
     compiled = torch.compile(fast, backend="eager")
     for _ in range(2):
         with torch.inference_mode():
-            close(compiled(IMAGES), net(IMAGES))
+            if kind == "text":
+                assert_equals_alone(net, compiled, batch())
+            else:
+                close(compiled(IMAGES), net(IMAGES))
         fast.load_state_dict({k: (v * 0.9).to(v) for k, v in net.state_dict().items()})
     torch._dynamo.reset()
 

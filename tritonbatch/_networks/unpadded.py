@@ -138,6 +138,8 @@ class UnpaddedForward:
         return wrapper_of(self.original, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # Its steps depend on each mask, so no graph would fit.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         arguments = dict(zip(self._positional, args, strict=False)) | kwargs
         mask = arguments.get("attention_mask")
         # The network's own error is the best answer to surplus or repeated arguments.
