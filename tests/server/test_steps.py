@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -254,7 +255,7 @@ def test_a_stream_whose_client_has_gone_stops(stream):
 TOTAL = """
 inputs = {"x": tb.Input(bounds=(0, 99))}
 state = {"total": tb.State(dims=(1,), dtype="FP32", initial=0.5)}
-options = tb.Options(arrays="numpy", max_state_bytes=24)
+options = tb.Options(arrays="numpy", max_state_bytes=24, plan="single")
 def predict(self, batch):
     controls = {k: list(map(str, batch[k].ravel())) for k in batch.keys() - {"x", "total"}}
     note({"x": batch["x"]}, **controls)
@@ -287,6 +288,7 @@ def test_state_follows_the_sequence_and_chunks_share_calls(deploy, strategy):
     def converse(name):
         totals, number = [], names.index(name)
         with getattr(model, "client", model).sequence(name) as sequence:
+            together.wait(30)
             for chunk in [[1] * (1 + number), [13], [100], [2, 2], [3]][: 5 - number % 2]:
                 try:
                     totals.append(sequence.infer({"x": chunk})["total"].item())
@@ -294,7 +296,7 @@ def test_state_follows_the_sequence_and_chunks_share_calls(deploy, strategy):
                     totals.append(error.code)
         return totals
 
-    model = totalling(deploy, STRATEGIES[strategy])
+    model, together = totalling(deploy, STRATEGIES[strategy]), threading.Barrier(3)
     names = [7, 8, 9] if strategy == "controls" or is_before("24.05") else [7, "7", "é"]
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(converse, names))
