@@ -148,8 +148,10 @@ def test_weights_that_were_saved_in_bf16_are_kept_at_half_size_until_they_change
     assert (words, *sizes()) == ({16}, {64}, 2 * half_size)
 
 
-def test_a_race_gives_each_way_its_best_time(monkeypatch):
+@pytest.mark.parametrize("share", [1, 0.5, 0], ids=["alone", "half of a core", "coarse clock"])
+def test_a_race_gives_each_way_its_best_time(monkeypatch, share):
     clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    clock.thread_time, scale = lambda: share * clock.now, share or 1
     monkeypatch.setattr(comparing, "time", clock)
 
     def taking(*seconds):
@@ -157,7 +159,8 @@ def test_a_race_gives_each_way_its_best_time(monkeypatch):
         return lambda: setattr(clock, "now", clock.now + next(turns))
 
     ways = {"cold": taking(5, 1, 9), "steady": taking(2, 2, 2)}
-    assert comparing.race(ways, torch.device("cpu"), 12) == {"cold": 1, "steady": 2}
+    found = comparing.race(ways, torch.device("cpu"), 12 * scale)
+    assert found == {"cold": scale, "steady": 2 * scale}
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])

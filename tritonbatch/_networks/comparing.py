@@ -38,16 +38,23 @@ def race(
 
     The first round only warms them up, unless it alone takes twice the `seconds` allowed.
     """
-    best = dict.fromkeys(ways, math.inf)
-    began = time.perf_counter()
+    best, spent = dict.fromkeys(ways, math.inf), 0.0
     for number in range(_MOST_ROUNDS):
         for name, way in ways.items():
             before_each()
-            started = time.perf_counter()
-            way()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            best[name] = min(best[name], time.perf_counter() - started)
-        if time.perf_counter() - began > (seconds if number else 2 * seconds):
+            taken = _seconds_of(way, device)
+            best[name], spent = min(best[name], taken), spent + taken
+        if spent > (seconds if number else 2 * seconds):
             break
     return best
+
+
+def _seconds_of(way: Callable[[], object], device: torch.device) -> float:
+    """Triton loads several models at once. Where that can be told, their time does not count."""
+    own_before, started = time.thread_time(), time.perf_counter()
+    way()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    passed, own = time.perf_counter() - started, time.thread_time() - own_before
+    is_one_thread = device.type == "cpu" and torch.get_num_threads() == 1
+    return min(passed, own) if is_one_thread and own else passed  # A coarse clock may give zero.
