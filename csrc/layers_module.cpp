@@ -173,6 +173,7 @@ PYBIND11_MODULE(_layers, module) {
              "scale"_a, "threads"_a);
   module.def("multiply_panels", multiply_panels, "values"_a, "panels"_a, "bias"_a, "shortcut"_a,
              "result"_a, "activation"_a, "groups"_a, "threads"_a, "lanes"_a = tb::kMostLanes);
+  module.def("strip_words", tb::strip_words, "lanes"_a);
   module.def("to_tiles", to_tiles, "images"_a, "tiles"_a, "threads"_a);
   module.def("from_tiles", from_tiles, "tiles"_a, "images"_a, "bias"_a, "floor"_a, "threads"_a);
 }

@@ -10,6 +10,9 @@ namespace tb {
 
 // For each input, a panel holds the weights of 64 outputs.
 constexpr int64_t kPanelWords = 64;
+// Without AVX-512, too few registers hold sums for that many. A panel then holds four strips of 16
+// outputs, one after another, so that each pass reads its weights without gaps.
+constexpr int64_t kNarrowStripWords = 16;
 // Most language models are trained in BF16, so in FP32 the low half of each weight is zero. A
 // half-size panel leaves those zeros out. The low halves of its 16 words belong to the first 16 of
 // its 32 outputs, and the high halves to the others. Every product and sum is still in FP32.
@@ -45,6 +48,7 @@ struct PanelLanes {
   static constexpr int64_t kWords = kIsHalf ? kHalfPanelWords : kPanelWords;
   static constexpr int64_t kOutputs = kIsHalf ? 2 * kWords : kWords;
   static constexpr int64_t kWordsAtOnce = kIsHalf ? kLanes : kAcross * kLanes;
+  static constexpr int64_t kStripWords = std::max(kWordsAtOnce, kNarrowStripWords);
   using Tile = float[kMostRows][kOutputs];
 
   // With each input it also fetches the cache line at `ahead`, which moves on by `stride`.
@@ -58,10 +62,10 @@ struct PanelLanes {
       }
     }
     for (int64_t word = 0; word < kWords; word += kWordsAtOnce) {
-      const float* words = panel + word;
+      const float* words = panel + (word - word % kStripWords) * inputs + word % kStripWords;
       Floats sums[kRows][kAcross] = {};
 #pragma GCC unroll 2
-      for (int64_t i = 0; i < inputs; ++i, words += kWords) {
+      for (int64_t i = 0; i < inputs; ++i, words += kStripWords) {
         __builtin_prefetch(reinterpret_cast<void*>(ahead += stride), 0, 2);
         Floats weights[kAcross];
 #pragma GCC unroll 4
@@ -163,6 +167,13 @@ __attribute__((target("avx512f"))) inline void multiply_by_16(const PanelProduct
   PanelLanes<16, 6, 4, false>::multiply(job, task);
 }
 #endif
+
+inline int64_t strip_words([[maybe_unused]] int64_t lanes) {
+#if defined(__x86_64__)
+  if (widest_attention(lanes) == attend_by_16) return kPanelWords;
+#endif
+  return kNarrowStripWords;
+}
 
 inline void multiply_panels(const PanelProduct& job, int64_t threads, int64_t lanes) {
   constexpr int64_t kProductsPerThread = 1 << 20;

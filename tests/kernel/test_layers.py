@@ -107,7 +107,7 @@ def test_attention_over_a_scattered_cache_equals_torch_s(size, has_bias):
 
 def multiply(values, weight, bias=None, shortcut=None, activation="", lanes=16):
     result = torch.empty(*values.shape[:-1], weight.shape[-2])
-    given = (values, panels.to_panels(weight), bias, shortcut, result)
+    given = (values, panels.to_panels(weight, lanes), bias, shortcut, result)
     arrays = [None if each is None else panels.lend(each) for each in given]
     _layers.multiply_panels(*arrays, activation, weight.shape[:-2].numel(), 2, lanes)
     return result

@@ -23,13 +23,17 @@ def has_zero_halves(weight: torch.Tensor) -> bool:
     return not (bits.flat[:16] & 0xFFFF).any() and not np.bitwise_or.reduce(bits, None) & 0xFFFF
 
 
-def to_panels(weight: torch.Tensor) -> torch.Tensor:
-    """Takes `[outputs, inputs]`, or `[groups, outputs, inputs]`."""
+def to_panels(weight: torch.Tensor, lanes: int = 16) -> torch.Tensor:
+    """Takes `[outputs, inputs]`, or `[groups, outputs, inputs]`.
+
+    The layout holds only for this processor, and for a product with the same limit on `lanes`.
+    """
     is_half = has_zero_halves(weight)
     outputs, inputs = _HALF_SIZE_OUTPUTS if is_half else _OUTPUTS, weight.shape[-1]
     weight = torch.nn.functional.pad(weight, (0, 0, 0, -weight.shape[-2] % outputs))
     if not is_half:
-        return weight.reshape(-1, outputs, inputs).mT.contiguous()
+        strips = weight.reshape(-1, _layers.strip_words(lanes), inputs).mT.contiguous()
+        return strips.view(-1, inputs, outputs)
     pairs = weight.bfloat16().reshape(-1, 2, outputs // 2, inputs).permute(0, 3, 2, 1)
     return pairs.contiguous().view(torch.float32)[..., 0]
 
