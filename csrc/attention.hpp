@@ -173,7 +173,6 @@ struct Lanes {
   }
 };
 
-using AttendHead = void (*)(const Attention&, int64_t, int64_t, float*);
 constexpr int64_t kMostLanes = 16;
 
 struct alignas(64) Line {
@@ -196,18 +195,16 @@ __attribute__((target("avx512f"))) inline void attend_by_16(const Attention& job
 }
 #endif
 
-// The widest form that this processor has, within `lanes`.
-inline AttendHead widest_attention([[maybe_unused]] int64_t lanes) {
+// The floats in the widest vector that this processor has, within `lanes`.
+inline int64_t widest_lanes([[maybe_unused]] int64_t lanes) {
 #if defined(__x86_64__)
-  if (lanes >= 16 && __builtin_cpu_supports("avx512f")) return attend_by_16;
-  if (lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return attend_by_8;
-  }
+  if (lanes >= 16 && __builtin_cpu_supports("avx512f")) return 16;
+  if (lanes >= 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
 #endif
-  return attend_by_4;
+  return 4;
 }
 
-inline void attend(const Attention& job, int64_t threads, int64_t lanes) {
+inline void attend(const Attention& job, int64_t threads, [[maybe_unused]] int64_t lanes) {
   constexpr int64_t kProductsPerThread = 4 << 20;  // A few hundred microseconds of work.
   const auto rows = static_cast<int64_t>(job.offsets.size()) - 1;
   const int64_t tasks = rows * job.query.heads;
@@ -222,7 +219,11 @@ inline void attend(const Attention& job, int64_t threads, int64_t lanes) {
   // The scratch memory is taken here, where a failure can be reported. Each share is aligned.
   const int64_t lines = 2 * (job.size + longest) + 2 * longest * job.size / kMostLanes + 1;
   std::vector<Line> scratch(threads * lines);
-  const AttendHead attend_head = widest_attention(lanes);
+  auto* attend_head = attend_by_4;
+#if defined(__x86_64__)
+  if (widest_lanes(lanes) == 8) attend_head = attend_by_8;
+  if (widest_lanes(lanes) == 16) attend_head = attend_by_16;
+#endif
   std::atomic<int64_t> started{0}, taken{0};
   run_on_team(threads, [&] {
     auto* mine = reinterpret_cast<float*>(scratch.data() + lines * started++);

@@ -105,7 +105,7 @@ inline void attend_cached(const CachedAttention& job, int64_t threads) {
   auto* attend_token = attend_cached_by_4;
 #if defined(__x86_64__)
   // Memory sets the pace here, so wider vectors than these would gain nothing.
-  if (widest_attention(8) == attend_by_8) attend_token = attend_cached_by_8;
+  if (widest_lanes(8) == 8) attend_token = attend_cached_by_8;
 #endif
   const int64_t products = job.tokens * job.width * job.query.heads * job.size;
   threads = std::max<int64_t>(std::min({threads, job.tokens, products / kProductsPerThread}), 1);

@@ -168,19 +168,16 @@ __attribute__((target("avx512f"))) inline void multiply_by_16(const PanelProduct
 }
 #endif
 
-inline int64_t strip_words([[maybe_unused]] int64_t lanes) {
-#if defined(__x86_64__)
-  if (widest_attention(lanes) == attend_by_16) return kPanelWords;
-#endif
-  return kNarrowStripWords;
+inline int64_t strip_words(int64_t lanes) {
+  return widest_lanes(lanes) == 16 ? kPanelWords : kNarrowStripWords;
 }
 
 inline void multiply_panels(const PanelProduct& job, int64_t threads, int64_t lanes) {
   constexpr int64_t kProductsPerThread = 1 << 20;
   auto* multiply = multiply_by_4;
 #if defined(__x86_64__)
-  if (widest_attention(lanes) == attend_by_8) multiply = multiply_by_8;
-  if (widest_attention(lanes) == attend_by_16) multiply = multiply_by_16;
+  if (widest_lanes(lanes) == 8) multiply = multiply_by_8;
+  if (widest_lanes(lanes) == 16) multiply = multiply_by_16;
 #endif
   if (!job.rows) return;
   const int64_t panels = job.panels_in_group();
