@@ -1,5 +1,7 @@
 import base64
 import io
+import itertools
+import json
 import struct
 
 import numpy as np
@@ -51,9 +53,8 @@ def test_every_form_of_a_tone_gives_that_tone(kind, subtype, rate, channels, err
 def test_bad_audio_is_refused_and_long_audio_before_it_is_decoded(monkeypatch):
     wave = saved(tone(16000), 16000)
     cases = {
-        b"junk": "expected a WAV, FLAC, MP3, Ogg, WebM",
+        b"junk": "expected a recording that FFmpeg reads",
         b"": "got 0 bytes",
-        saved(tone(16000), 16000, "AIFF"): "start with b'FORM",
         wave[:24] + struct.pack("<I", 1) + wave[28:]: "got 1 Hz",
         saved([0, np.nan], 16000, subtype="FLOAT"): "not numbers",
         saved(tone(16000), 16000, "FLAC")[:2000]: "damaged FLAC",
@@ -62,10 +63,8 @@ def test_bad_audio_is_refused_and_long_audio_before_it_is_decoded(monkeypatch):
         assert isinstance(found, tb.RequestError), words
         assert words in str(found)
     assert tb.decode.audio()([saved([], 8000)])[0].value.shape == (0,)
-    monkeypatch.setattr("tritonbatch.decode._audio._UNMEASURED_SAMPLES", 1)
-    monkeypatch.setattr(
-        "tritonbatch.decode._audio._Audio._mixed", lambda _, frames, n: [next(frames)]
-    )
+    monkeypatch.setattr("tritonbatch.decode._recording._UNMEASURED_SAMPLES", 1)
+    monkeypatch.setattr("tritonbatch.decode._audio._blocks", lambda pieces: [next(pieces)])
     long = saved(tone(16000, 9), 16000, "FLAC")
     assert "got 9.0 seconds of sound, expected at most 5" in str(
         tb.decode.audio(max_seconds=5)([long])[0]
@@ -159,3 +158,77 @@ def test_a_text_is_cut_at_the_side_that_is_asked_for_or_the_tokenizer_s(tokenize
     assert [kept(tokenizer, "left"), kept(left, True), kept(folder, True)] == [5, 5, 5]
     with pytest.raises(ValueError, match="truncate is 'start'"):
         kept(tokenizer, "start")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize(
+    "processor",
+    [
+        None,
+        processors.BertProcessing((">", 2), ("<", 1)),
+        processors.RobertaProcessing((">", 2), ("<", 1)),
+        processors.TemplateProcessing(
+            single="$A > <:2", pair="$B:1 > $A > <:2", special_tokens=[("<", 1), (">", 2)]
+        ),
+    ],
+)
+def test_cut_texts_and_pairs_are_the_tokenizer_s_own(tokenizer, processor, special, side):
+    peer = Tokenizer.from_file(str(tokenizer))
+    peer.post_processor = processor
+    texts = [" ".join(("abcdefgé" * 2)[:length]) for length in range(14)]
+    for most, after in itertools.product((9, 10), (None, "q")):
+        peer.enable_truncation(most, direction=side)
+        settings = {"add_special_tokens": special, "after": after, "types": "t", "offsets": True}
+        decode = tb.decode.tokens(peer, max_length=most, truncate=True, **settings)
+        for parts in itertools.product(texts, repeat=2 if after else 1):
+            expected = peer.encode(*parts, add_special_tokens=special)
+            ((found,),) = decode([tuple(map(str.encode, parts)) if after else parts[0].encode()])
+            assert found.value.tolist() == expected.ids
+            assert found.aligned["t"].tolist() == expected.type_ids
+            places = zip(expected.offsets, expected.sequence_ids, strict=True)
+            offsets = [[*each] if text == len(parts) - 1 else [-1, -1] for each, text in places]
+            assert found.note["offsets"].tolist() == offsets
+
+
+@pytest.mark.parametrize("query", ["row['q']", "row['q'].decode()"])
+def test_a_long_query_is_tokenized_once_for_all_its_passages(local, tokenizer, query):
+    body = f"""
+    pairs = tb.decode.tokens("{tokenizer}", after="q", max_length=7, truncate=True)
+    inputs = {{"p": tb.Input(decode=pairs)}}
+    def fan_out(self, row): return {{"q": [{query}] * len(row["ps"]), "p": row["ps"]}}
+    def predict(self, batch): return {{"y": batch["p"].sum(1)}}
+    def fan_in(self, results): return {{"y": [results["y"][part] for part in results.rows]}}
+    """
+    model = local("q BYTES [1]; ps BYTES [-1]", "y INT64 [-1]", body)
+    encode, sizes = model.model.pairs._encode, []
+
+    def counting(texts, **options):
+        sizes.extend(map(len, texts))
+        return encode(texts, **options)
+
+    model.model.pairs._encode = counting
+    passages = ["b " * 50_000, *["b b"] * 199]
+    same(model.infer({"q": "a " * 500_000, "ps": [passages]})["y"], [[1 + 6 + 2 + 8 + 2] * 200])
+    assert sum(sizes) == 1_000_000 + sum(map(len, passages))
+
+
+def test_a_name_gives_the_ids_and_the_pad_id_of_auto_tokenizer(local, tmp_path):
+    from transformers import AutoTokenizer, BertTokenizer
+
+    words = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", "a", "A"]
+    BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(tmp_path / "t")
+    settings = tmp_path / "t" / "tokenizer_config.json"  # tokenizer.json still says lower case.
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_lower_case": False}))
+    assert AutoTokenizer.from_pretrained(tmp_path / "t")("A a").input_ids == [1, 6, 5, 2]
+    for declared, pad in (("", 3), ("pad=0", 0)):
+        body = f"""
+        inputs = {{"x": tb.Input(decode=tb.decode.tokens("{tmp_path / "t"}"), {declared})}}
+        def predict(self, batch):
+            self.seen.append(batch["x"].tolist())
+            return {{"y": batch["x"][:, 0]}}
+        def load(self): self.seen = []
+        """
+        model = local("x BYTES [1]", "y INT64 [1]", body)
+        model.infer({"x": ["A a", "A"]})
+        assert [[1, 6, 2, pad], [1, 6, 5, 2]] in map(sorted, model.model.seen)

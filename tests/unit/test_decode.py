@@ -4,10 +4,12 @@ import io
 import json
 import random
 import struct
+import subprocess
 import sys
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -104,7 +106,7 @@ def test_a_missing_library_is_reported_with_the_install_command(monkeypatch):
 
 def saved(image, kind, **options):
     file = io.BytesIO()
-    image.save(file, kind, **{"quality": 98, **options})
+    image.save(file, kind, **(options if kind == "TIFF" else {"quality": 98, **options}))
     return file.getvalue()
 
 
@@ -123,7 +125,7 @@ def close(decoded, expected, tolerance=3):
 
 
 @pytest.mark.parametrize("backend", ["turbo", "pillow"])
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_images_come_out_upright(kind, backend):
     for orientation in range(1, 9):
         exif = Image.Exif()
@@ -166,6 +168,78 @@ def test_every_pixel_format_has_the_right_tones():
                 (48, 32) if size else expected.size, Image.Resampling.BILINEAR
             )
             close(decoded, resized)
+
+
+@pytest.mark.parametrize(
+    "kind", ["GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "TGA", "PCX", "QOI", "SGI", "ICO"]
+)
+def test_what_pillow_reads(kind):
+    file = saved(picture(), kind, sizes=[(96, 64)])
+    for item in (file, b"data:image/x;base64," + base64.b64encode(file)):
+        close(one(tb.decode.image(), item), picture(), 4)
+
+
+def test_deep_greys_and_other_colour_spaces_keep_their_tones():
+    colour, grey = picture(), picture().convert("L")
+    values = np.asarray(grey)
+    deep = [values / np.float32(255), np.float32(values), np.int32(values), np.int32(values) * 257]
+    deep += [(values * np.uint16(257)).astype(order) for order in ("<u2", ">u2")]
+    cases = [(saved(Image.fromarray(each), "TIFF"), grey) for each in deep]
+    cases += [(saved(colour.convert(mode), "TIFF"), colour) for mode in ("CMYK", "LAB", "RGBA")]
+    cases += [
+        (b"P5 1 1 65535 \0\xff", Image.new("L", (1, 1), 1)),
+        (b"P2\n1 1\n255\n77\n", Image.new("L", (1, 1), 77)),  # It is valid base64 too.
+        (saved(Image.new("P", (2, 2)), "GIF", transparency=0), Image.new("L", (2, 2), 255)),
+    ]
+    for file, expected in cases:
+        close(one(tb.decode.image(), file), expected.convert("RGB"), 1)
+    with pytest.raises(tb.RequestError, match=r"from -1\.0 to -1\.0, expected 0 to 65535"):
+        one(tb.decode.image(), saved(Image.new("F", (2, 2), -1), "TIFF"))
+
+
+def test_heic_is_read_with_its_package_and_names_it_without(tmp_path):
+    pillow_heif.from_pillow(picture()).save(path := tmp_path / "photo.heic", quality=95)
+    close(one(tb.decode.image(), path.read_bytes()), picture())
+    code = "import sys, tritonbatch as tb; sys.modules['pillow_heif'] = None\n"
+    code += "print(tb.decode.image()([sys.stdin.buffer.read()]))"
+    printed = subprocess.check_output([sys.executable, "-c", code], input=path.read_bytes())
+    assert b"pip install pillow-heif" in printed
+
+
+def test_postscript_starts_no_program_even_inside_another_format(monkeypatch):
+    started = []
+    monkeypatch.setattr("PIL.EpsImagePlugin.Ghostscript", lambda *arguments: started.append(1))
+    eps = saved(picture(8, 8).convert("L"), "EPS")
+    fields = [(3, 60, b"\1\0"), (3, 20, b"\x08"), (3, 30, b"\x08"), (3, 120, b"\5"), (8, 10, eps)]
+    iptc = b"".join(struct.pack(">BBBH", 0x1C, a, b, len(data)) + data for a, b, data in fields)
+    assert Image.open(io.BytesIO(iptc)).format == "IPTC"
+    for file in (eps, iptc):
+        with pytest.raises(tb.RequestError, match="expected an image"):
+            one(tb.decode.image(), file)
+    assert not started
+
+
+def test_the_limit_on_pixels_holds_whatever_the_outer_header_says():
+    large = png_claiming(9000, 9000)
+    ico = struct.pack("<3H4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(large), 22) + large
+    icns = struct.pack(">4sI4sI", b"icns", len(large) + 16, b"ic07", len(large) + 8) + large
+    gif = saved(picture(), "GIF", optimize=False)
+    gif = gif.replace(b",\0\0\0\0`\0@\0", b",\0\0\0\0" + struct.pack("<2H", 9000, 9000))
+    tiles = saved(picture(), "TIFF", tiffinfo={60000: 9000, 60001: 9000})
+    for stand_in, tag in ((60000, 322), (60001, 323)):  # Pillow writes no size of a tile.
+        tiles = tiles.replace(struct.pack("<H", stand_in), struct.pack("<H", tag), 1)
+    for file in (ico, icns, gif, tiles):
+        with pytest.raises(tb.RequestError, match="9000x9000 pixels, expected at most"):
+            one(tb.decode.image(max_pixels=20_000), file)
+    assert Image.open(io.BytesIO(large)).size == (9000, 9000)  # Other code keeps Pillow's limit.
+
+
+def test_stored_values_are_those_of_pillow_s_convert():
+    clear = picture()
+    clear.putalpha(40)
+    for file in (saved(clear, "PNG"), saved(clear.convert("LA"), "PNG"), saved(clear, "WEBP")):
+        expected = Image.open(io.BytesIO(file)).convert("RGB")
+        close(one(tb.decode.image(as_stored=True), file), expected, 0)
 
 
 def test_a_colour_profile_is_applied():
@@ -223,10 +297,7 @@ def test_damaged_and_oversized_images_are_refused(tmp_path, backend):
     comment.add_text("note", "a" * (2**20 + 9), zip=True)
     cases.append((saved(picture(), "PNG", pnginfo=comment), "comment or profile.*1 MiB"))
     cases += [(png_claiming(9000, 9000), "9000x9000"), (png_claiming(10**6, 10**6), "at most")]
-    cases += [
-        (item, "expected a JPEG")
-        for item in (b"", bytes(path), b"file://" + bytes(path), saved(picture(), "BMP"))
-    ]
+    cases += [(item, "expected an image") for item in (b"", bytes(path), b"file://" + bytes(path))]
     for item, words in cases:
         with pytest.raises(tb.RequestError, match=words):
             one(tb.decode.image((8, 8), backend=backend), item)
@@ -245,6 +316,7 @@ def test_mutated_input_gives_a_value_or_a_request_error(tokenizer):
     exif = Image.Exif()
     exif[0x0112] = 6
     images = [saved(picture(24, 16), kind, exif=exif) for kind in ("JPEG", "PNG", "WEBP")]
+    images += [saved(picture(24, 16), kind) for kind in ("GIF", "BMP", "TIFF", "ICO", "AVIF")]
     text = json.dumps({"a": [1, {"é": '\\"]'}], "b": 10**30}, ensure_ascii=False).encode()
     draw = random.Random(0)
     for decoder, seeds, kind in (

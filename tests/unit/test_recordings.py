@@ -3,7 +3,9 @@
 import functools
 import io
 import re
+import socket
 import struct
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -22,6 +24,16 @@ FORMATS = {
     "webm": ("webm", "libopus"),
     "m4a": ("ipod", "aac"),
     "aac": ("adts", "aac"),
+    "aiff": ("aiff", "pcm_s16be"),
+    "caf": ("caf", "alac"),
+    "wma": ("asf", "wmav2"),
+    "au": ("au", "pcm_s16be"),
+    "ac3": ("ac3", "ac3"),
+    "wavpack": ("wv", "wavpack"),
+    "ts": ("mpegts", "aac"),
+    "mpeg": ("mpeg", "mp2"),
+    "flv": ("flv", "aac"),
+    "avi": ("avi", "libmp3lame"),
 }
 
 
@@ -45,6 +57,8 @@ def recording(kind, rate=48000, layout="mono", seconds=3, piped=False):
         options = {"flags": "+qscale", "global_quality": "472"} if kind == "mp3" else {}
         options |= {"aac_coder": "fast", "aac_pns": "0", "aac_tns": "0"} if codec == "aac" else {}
         stream = output.add_stream(codec, rate, options | {"compression_level": "5"}, layout=layout)
+        if codec == "wmav2":
+            stream.bit_rate = 128_000
         planes = np.tile(sweep(rate, seconds), (stream.layout.nb_channels, 1))
         frame = av.AudioFrame.from_ndarray(planes, "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
@@ -60,9 +74,9 @@ def decoded(file, **limits):
 def assert_holds_sweep(samples, start, seconds, error=0.06):
     """An encoder's lead-in, where the file does not declare it, may delay the sound a little."""
     expected = sweep(RATE, seconds)[1000:-1000]
-    near = samples[start + 500 : start + 32000]
+    near = samples[start + 100 : start + 32000]
     delay = np.correlate(near, expected[:28000]).argmax()
-    found = samples[start + 500 + delay :][: len(expected)]
+    found = samples[start + 100 + delay :][: len(expected)]
     np.testing.assert_allclose(found, expected, atol=error)
 
 
@@ -79,17 +93,23 @@ def assert_holds_sweep(samples, start, seconds, error=0.06):
         ("webm", 16000, "mono", 61, True),
         ("m4a", 44100, "stereo", 3, False),
         ("aac", 48000, "mono", 3, True),
+        *((kind, 44100, "stereo", 3, False) for kind in list(FORMATS)[8:]),
     ],
 )
 def test_a_recording_gives_all_of_its_samples(kind, rate, layout, seconds, piped):
     samples = decoded(recording(kind, rate, layout, seconds, piped))
-    assert 0 <= len(samples) - seconds * RATE < 1500
+    assert -800 * (kind == "wma") <= len(samples) - seconds * RATE < 1500
     assert_holds_sweep(samples, 0, seconds, 1e-3 if kind[-3:] in ("wav", "lac") else 0.1)
 
 
 @pytest.mark.parametrize(
     ("kind", "second"),
-    [("mp3", (48000, "mono")), ("mp3", (22050, "stereo")), ("opus", (48000, "mono"))],
+    [
+        ("mp3", (48000, "mono")),
+        ("mp3", (22050, "stereo")),
+        ("opus", (48000, "mono")),
+        ("flac", (48000, "mono")),
+    ],
 )
 def test_joined_files_give_both_recordings(kind, second):
     samples = decoded(recording(kind) + recording(kind, *second, 2))
@@ -119,14 +139,173 @@ def test_a_file_that_is_unsized_or_cut_off_gives_what_it_holds():
         assert np.array_equal(samples, decoded(whole)[: len(samples)])
 
 
-@pytest.mark.parametrize("kind", ["flac", "m4a", "opus", "ogg-flac", "webm"])
-def test_damage_within_a_file_is_refused(kind):
+def assert_rest_is_in_place(damaged, whole, most_lost_seconds):
+    found, expected = decoded(damaged), decoded(whole)
+    assert not isinstance(found, Exception), found
+    assert abs(len(found) - len(expected)) <= 16  # Matroska's times are whole milliseconds.
+    wrong = np.abs(found[: len(expected)] - expected[: len(found)]) > 0.05
+    assert 0 < wrong.sum() < most_lost_seconds * RATE
+
+
+@pytest.mark.parametrize("kind", ["m4a", "flac", "webm", "caf"])
+@pytest.mark.parametrize("number", [2, 9])
+def test_a_bad_packet_leaves_the_rest_in_its_place(kind, number):
+    whole = recording(kind)
+    with av.open(io.BytesIO(whole)) as source:
+        packet = [bytes(each) for each in source.demux()][number]
+    header = packet[: 8 * (kind == "flac")]  # Only that tells FFmpeg where a FLAC's frame starts.
+    bad = header.ljust(len(packet), b"\xff")
+    assert_rest_is_in_place(whole.replace(packet, bad, 1), whole, 0.3)
+
+
+@pytest.mark.parametrize("kind", ["flac", "m4a", "webm"])
+def test_damage_across_packets_leaves_the_rest_in_its_place(kind):
+    whole = recording(kind, seconds=12)
+    middle = len(whole) // 2
+    assert_rest_is_in_place(whole[:middle] + b"\x55" * 900 + whole[middle + 900 :], whole, 5)
+
+
+def test_a_file_with_many_bad_packets_is_refused():
+    file = recording("m4a")
+    start, length = len(file) // 3, len(file) // 4
+    assert "damaged" in str(decoded(file[:start] + b"\x55" * length + file[start + length :]))
+
+
+@pytest.mark.parametrize("kind", ["opus", "ogg-flac"])
+def test_an_ogg_that_lost_a_page_is_refused(kind):
     file = recording(kind, seconds=12)
     middle = len(file) // 2
     assert "damaged" in str(decoded(file[:middle] + b"\x55" * 900 + file[middle + 900 :]))
 
 
-@pytest.mark.parametrize("kind", ["wav", "m4a"])
+def test_amr():
+    """FFmpeg has no encoder for it. Each frame is 20 ms at 12.2 kbit/s."""
+    random = np.random.default_rng(0)
+    file = b"#!AMR\n" + b"".join(b"\x3c" + random.bytes(31) for _ in range(50))
+    with av.open(io.BytesIO(file)) as source:
+        expected = np.concatenate([each.to_ndarray()[0] for each in source.decode()])
+    (found,) = tb.decode.audio(8000)([file])
+    assert len(expected) == 8000
+    np.testing.assert_array_equal(found.value, expected)
+
+
+def test_a_flac_that_starts_at_a_frame_or_after_a_tag():
+    whole = recording("flac", RATE)
+    with av.open(io.BytesIO(whole)) as source:
+        frames = whole[next(source.demux()).pos :]
+    tag = b"ID3\4\0\0\0\1\0\0" + bytes(1 << 14)
+    for file in (frames, tag + whole):
+        np.testing.assert_array_equal(decoded(file), decoded(whole))
+
+
+def checksum(data, bits, polynomial):
+    value = 0
+    for byte in data:
+        value ^= byte << bits - 8
+        for _ in range(8):
+            value = (value << 1 ^ polynomial * (value >> bits - 1)) % 2**bits
+    return data + value.to_bytes(bits // 8, "big")
+
+
+def flac(blocks, is_marked):
+    """Blocks of varying size and rate, which FFmpeg cannot write. Each has its rate and samples.
+
+    Early encoders numbered such blocks by their first sample, but did not mark them as varying.
+    """
+    form = RATE << 44 | 15 << 36 | sum(len(samples) for _, samples in blocks)
+    file, start = b"fLaC\x80\0\0\x22" + struct.pack(">HH6xQ16x", 16, 4096, form), 0
+    for rate, samples in blocks:
+        header = bytes([0xFF, 0xF8 + is_marked, 0x7D, 0x08])
+        header += chr(start).encode(errors="surrogatepass") + struct.pack(
+            ">HH", len(samples) - 1, rate
+        )
+        body = checksum(header, 8, 0x07) + b"\2" + samples.astype(">i2").tobytes()
+        file, start = file + checksum(body, 16, 0x8005), start + len(samples)
+    return file
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_a_flac_whose_blocks_vary_in_size(is_marked):
+    samples = np.round(sweep(RATE, 3) * 2**15)
+    blocks = np.split(samples, np.cumsum([512, 1024, 256, 2048] * 12))
+    found = decoded(flac([(RATE, each) for each in blocks], is_marked))
+    np.testing.assert_array_equal(found, samples / 2**15)
+
+
+def test_a_flac_whose_rate_changes():
+    rates = [rate for rate in (RATE, 32000, 8000) for _ in range(25)]
+    found = decoded(flac([(rate, np.full(rate // 25, 2**13)) for rate in rates], True))
+    assert (len(found), np.median(found).round(3)) == (3 * RATE, 0.25)
+
+
+def test_joined_flacs_of_which_ffmpeg_repeats_a_part_are_refused():
+    assert "joined" in str(decoded(recording("flac") + recording("flac", 22050, "stereo", 2)))
+
+
+def with_tracks(container, codec, default, chapters=()):
+    """A silent track, and then the sweep."""
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        output.set_chapters(list(chapters))
+        streams = [output.add_stream(codec, RATE, layout="mono") for _ in range(2)]
+        streams[default].disposition = av.stream.Disposition.default
+        for gain, stream in enumerate(streams):
+            frame = av.AudioFrame.from_ndarray(gain * sweep(RATE, 3)[None], "fltp", "mono")
+            frame.sample_rate, frame.pts = RATE, 0
+            output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mp4", "alac"), ("matroska", "flac")])
+def test_the_default_track_is_read(container, codec):
+    assert not decoded(with_tracks(container, codec, default=0)).any()
+    assert_holds_sweep(decoded(with_tracks(container, codec, default=1)), 0, 3)
+
+
+@pytest.mark.parametrize("container", ["ipod", "mov", "matroska"])
+def test_chapters_change_nothing(container):
+    chapters = [
+        {"id": n, "start": n, "end": n + 1, "time_base": Fraction(1), "metadata": {"title": "Part"}}
+        for n in range(3)
+    ]
+    assert_holds_sweep(decoded(with_tracks(container, "alac", 1, chapters)), 0, 3)
+
+
+def mixed(*channels):
+    file = io.BytesIO()
+    soundfile.write(file, np.stack(channels, 1), RATE, "FLOAT", format="WAV")
+    return decoded(file.getvalue())
+
+
+def test_an_inverted_channel_does_not_cancel_another():
+    sound = sweep(RATE, 9)
+    noise = np.random.default_rng(0).normal(0, 0.1, len(sound)).astype(np.float32)
+    for channels, expected in (
+        ((sound, -sound), sound),
+        ((sound[:99], -sound[:99]), sound[:99]),
+        ((sound, -0.6 * sound), 0.8 * sound),
+        ((sound + noise, noise - sound), sound),
+        ((0 * sound, sound, noise, -sound, -noise), 0.4 * (sound + noise)),
+    ):
+        np.testing.assert_allclose(mixed(*channels), expected, atol=1e-6)
+    spliced = mixed(sound, np.where(np.arange(len(sound)) < 5 * RATE, sound, -sound))
+    assert (np.abs(spliced - sound) > 1e-6).sum() < 1.2 * RATE
+
+
+def test_ordinary_stereo_is_the_average():
+    sound = sweep(RATE, 3)
+    noise = np.random.default_rng(0).normal(0, 0.3, len(sound)).astype(np.float32)
+    for left, right in (
+        (sound, noise),
+        (sound, 0 * sound),
+        (sound, -0.1 * sound),
+        (sound, noise - 0.3 * sound),
+        (0.01 * sound + 0.2, 0.01 * sound - 0.2),
+    ):
+        np.testing.assert_allclose(mixed(left, right), (left + right) / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["wav", "m4a", "aiff", "caf", "wma"])
 def test_joined_files_of_which_ffmpeg_reads_only_the_first_are_refused(kind):
     assert "joined end to end" in str(decoded(recording(kind) + recording(kind, seconds=2)))
 
@@ -166,4 +345,33 @@ def test_the_limit_on_duration_needs_no_header(kind):
 def test_a_playlist_opens_no_file(playlist, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.wav").write_bytes(recording("wav"))
-    assert "expected a WAV" in str(decoded(playlist.encode()))
+    assert "expected a recording" in str(decoded(playlist.encode()))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\nhttp://127.0.0.1:{}/a.mp3\n#EXT-X-ENDLIST\n",
+        "ffconcat version 1.0\nfile http://127.0.0.1:{}/a.mp3\n",
+        "v=0\nc=IN IP4 127.0.0.1\nm=audio {} RTP/AVP 0\n",
+    ],
+)
+def test_a_playlist_opens_no_connection(text):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        refusal = decoded(text.format(listener.getsockname()[1]).encode())
+        assert "expected a recording" in str(refusal)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_mutated_files_give_samples_or_a_request_error(kind):
+    random, whole = np.random.default_rng(0), recording(kind, 44100 + 3900, "stereo", 0.3)
+    for _ in range(40):
+        file = np.frombuffer(whole, np.uint8).copy()
+        file[random.integers(0, min(random.choice([200, 10**6]), len(file)), 4)] = random.bytes(1)[
+            0
+        ]
+        found = decoded(file.tobytes(), max_seconds=5)
+        assert isinstance(found, tb.RequestError) or len(found) <= 5 * RATE

@@ -58,7 +58,7 @@ class DecodeStage:
                     f"input '{self._input}' has a row that would decode to about {max(each)} "
                     f"bytes, expected at most {self._budget}; send fewer elements in each row"
                 )
-        items: list[Any] = self._as_items(self._input, columns)
+        items: list[Any] = list(map(_as_bytes, self._texts(self._input, columns)))
         if self._after:
             items = list(zip(self._first_texts(self._after, rows, columns), items, strict=True))
         values = iter(self._values(items, len(rows)))
@@ -67,17 +67,17 @@ class DecodeStage:
             for each, column, size in zip(rows, columns, sizes, strict=True)
         ]
 
-    def _as_items(self, name: str, columns: list[Any]) -> list[bytes]:
-        items = []
-        for element in (element for column in columns for element in column.flat):
-            if (item := _as_bytes(element)) is None:
+    def _texts(self, name: str, columns: list[Any]) -> list[bytes | str]:
+        elements = [element for column in columns for element in column.flat]
+        for element in elements:
+            if not isinstance(element, bytes | str):
                 found = type(element).__name__
                 raise RequestError(f"input '{name}' holds {found}, expected text or bytes")
-            items.append(item)
-        return items
+        return elements
 
-    def _first_texts(self, name: str, rows: list[Rows], columns: list[Any]) -> list[bytes]:
-        """For each element, the text that comes before it in its pair."""
+    def _first_texts(self, name: str, rows: list[Rows], columns: list[Any]) -> list[bytes | str]:
+        """For each element, the text that comes before it in its pair. Pairs that share a text get
+        the same object, so that the decoder tokenizes it once."""
         if name not in rows[0].inputs:
             raise OutputError(
                 f"{self.name} has after='{name}', expected one of {[*rows[0].inputs]}"
@@ -92,7 +92,7 @@ class DecodeStage:
                     f"many as '{self._input}'"
                 )
             firsts.append(np.broadcast_to(first, (each.count, width)))
-        return self._as_items(name, firsts)
+        return self._texts(name, firsts)
 
     def _values(self, items: list[Any], requests: int) -> Sequence[Any]:
         try:

@@ -33,6 +33,7 @@ class Decoder:
 
     _dims: tuple[int, ...] = ()  # Of the array that an element becomes, or () for a Python object.
     _dtype: Any = None
+    _pad = 0  # It pads the input, unless the author states another value.
     _after: str | None = None  # The input whose text it reads too. Its items are then pairs.
     _aligned: tuple[str, ...] = ()  # The further inputs that it makes.
     _gives_windows = False  # Whether its values are `Windows`.
@@ -66,7 +67,8 @@ class Input:
     """How one input is checked and padded.
 
     Attributes:
-        pad: The fill value. For BYTES the default means the empty string.
+        pad: The fill value. The default is 0, the empty string for BYTES, or the tokenizer's pad id
+            with `tb.decode.tokens`.
         side: Where the padding goes.
         mask: Name of an added bool tensor, rows by variable axes, true on real data.
         mask_dtype: Another type for that mask, such as "int64".
@@ -85,7 +87,7 @@ class Input:
             follows the config.
     """
 
-    pad: Any = 0
+    pad: Any = None
     side: Literal["left", "right"] = "right"
     mask: str | None = None
     lengths: str | None = None
@@ -104,6 +106,9 @@ class Input:
 
     def __post_init__(self) -> None:
         _check_common(self, ("mask", "lengths", "packed", "trim"))
+        if self.pad is None:
+            pad = self.decode._pad if isinstance(self.decode, Decoder) else 0
+            object.__setattr__(self, "pad", pad)
         least, most = self.min_length, self.max_length
         if not is_count(least, 0) or not (most is None or is_count(most, max(least, 1))):
             raise ConfigError(

@@ -9,10 +9,39 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._errors import RequestError
+
 Pixels = NDArray[np.uint8]  # [H, W, channels]
 
 _MOST_PROFILE_BYTES = 4 << 20
 _SRGB_GAMMA = 1 / 2.2  # as a PNG states it
+_BITS_PER_SAMPLE = 258  # This is a tag of a TIFF.
+
+
+def flattened(image: Any) -> Any:
+    """The image in Pillow's mode RGB, L or CMYK, with its transparency laid over white."""
+    from PIL import Image
+
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these deeper greys.
+        values = np.asarray(image)
+        grey = np.rint(values * np.float32(255 / _white(image, values))).astype(np.uint8)
+        grey[values == image.info.get("transparency", -1)] = 255
+        return Image.fromarray(grey)
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _white(image: Any, values: NDArray[Any]) -> int:
+    """The value of white. Files of floats or of 32 bits state none, so their range decides."""
+    if image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I"):
+        bits: int = image.tag_v2[_BITS_PER_SAMPLE][0] if image.format == "TIFF" else 16
+        return (1 << bits) - 1
+    least, most = values.min(), values.max()
+    if not 0 <= least <= most <= 65535:
+        raise RequestError(f"got grey values from {least} to {most}, expected 0 to 65535")
+    return next(white for white in (1, 255, 65535) if most <= white)
 
 
 def in_srgb(pixels: Pixels, mode: str, info: Mapping[str, Any]) -> Pixels:

@@ -1,6 +1,7 @@
 """Text, JSON and base64."""
 
 import codecs
+import contextlib
 import functools
 import json as standard_json
 import re
@@ -81,6 +82,20 @@ def base64_reader(backend: Callable[[bytes], bytes] | None = None) -> Callable[[
             stray = re.search(rb"[^A-Za-z0-9+/]", bare)
             what = f"byte 0x{stray[0][0]:02X}" if stray else f"{len(bare)} digits"
             raise RequestError(f"got {what}, expected base64") from None
+
+    return read
+
+
+def file_reader() -> Callable[[bytes], bytes]:
+    """Gives the file that an element holds, raw or in base64."""
+    from_base64 = base64_reader()
+
+    def read(item: bytes) -> bytes:
+        start = item[:64].removeprefix(codecs.BOM_UTF8)
+        with contextlib.suppress(RequestError):
+            if start.isascii() and b"\0" not in start:
+                return from_base64(item)
+        return item
 
     return read
 
