@@ -31,14 +31,21 @@ SERVER_FLAGS.append("--exit-timeout-secs=2")  # An idle HTTP connection would ho
 GATHER = "max_queue_delay_microseconds: 250000"
 
 _SOURCE = """
-import fcntl, json, os, time
+import fcntl, json, os, time, traceback
 from pathlib import Path
 import numpy as np{torch}
 import tritonbatch as tb
 
 HERE = Path(__file__).parents[1]
 
+def is_rerun():
+    '''Whether the library is running rows again, only to check their answers.'''
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return not {{"_rerun", "_passes"}}.isdisjoint(names)
+
 def note(batch, **more):
+    if is_rerun():
+        return
     entry = {{name: list(value.shape) for name, value in batch.items()}}
     with open(HERE / "calls", "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -27,6 +27,7 @@ def test_ragged_requests_are_padded_masked_and_trimmed(deploy):
     body = """
     inputs = {"x": tb.Input(pad=1, mask="m", lengths="n")}
     outputs = {"y": tb.Output(like="x"), "seen": tb.Output(), "square": tb.Output(like="x")}
+    options = tb.Options(max_retries=0)  # A check would find that "seen" shows the padding.
     def predict(self, batch):
         note(batch)
         x = batch["x"]

@@ -103,7 +103,7 @@ def test_the_output_hook_gets_each_image_s_first_size(deploy):
     first, junk, last = model.execute(requests)
     assert (first["size"].tolist(), first["shade"].tolist()) == ([[30, 40], [60, 90]], [[1], [2]])
     assert (last["size"].tolist(), last["shade"].tolist()) == ([[7, 5]], [[3]])
-    failed(junk, "INVALID_ARG", "'image', row 0", "JPEG, PNG or WebP")
+    failed(junk, "INVALID_ARG", "'image', row 0", "such as JPEG or PNG")
     assert model.calls() == [{"image": [2, 3, 32, 32]}] * 2
 
 
@@ -383,7 +383,7 @@ def test_what_input_fn_makes_is_padded_only_if_declared(tmp_path):
         assert [r["answer"].item() for r in model.execute(bodies)] == [b"[1]", b"[2, 3]", b"[4]"]
         assert calls_in(tmp_path / "a") == [{"x": [2, 1]}, {"x": [1, 2]}]
         failed(model.execute([{"body": ["[[1]]"] * 2}])[0], "INVALID_ARG", "'body' has 2 rows")
-    functions += "inputs = {'input': tb.Input()}"
+    functions += "inputs, options = {'input': tb.Input()}, tb.Options(max_retries=0)"
     with LocalModel(write_model(tmp_path / "b", *script_files(functions))) as model:
         assert model.execute(bodies)[0]["answer"].item() == b"[1, 0]"
 

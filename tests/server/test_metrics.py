@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from harness import GATHER, until
 
@@ -35,6 +37,8 @@ def test_totals_reach_the_prometheus_endpoint(served, release):
         "calls": 2,
         "rows": 4,
         "retries": 2,
+        "reruns": 2,
+        "narrowed_batching": 0,
         "out_of_memory": 0,
         "call_limit_elements": 0,
         "elements real": 8,
@@ -76,3 +80,30 @@ def test_totals_reach_the_prometheus_endpoint(served, release):
         assert not any(name.startswith(HISTOGRAMS) for name in totals())
     model.infer({"x": [[17, 17]] * 2})
     until(lambda: {"out_of_memory": 1, "call_limit_elements": 2}.items() <= totals().items())
+
+
+def test_a_warm_up_leaves_the_queue_in_sight_and_levels_make_few_labels(served):
+    body = """
+    options = tb.Options(scheduler="preemptive", max_rows=1)
+    def predict(self, batch):
+        if batch["x"].any():
+            wait_for("go")
+        return {"y": batch["x"]}
+    """
+    warm_up = """model_warmup { name: "zeros" batch_size: 2
+        inputs { key: "x" value { data_type: TYPE_FP32 dims: [1] zero_data: true } } }"""
+    levels = "priority_levels: 1000000 default_priority_level: 500"
+    model = served("x FP32 [1]", "y FP32 [1]", body, batching=levels, extra=warm_up)
+
+    def waiting():
+        found = (each for each in model.metrics() if each.name == "tritonbatch_waiting_rows")
+        return {each.labels["level"]: each.value for each in found}
+
+    with ThreadPoolExecutor() as pool:
+        requests = [Request({"x": [1]}, priority=level) for level in (1, 2, *range(100, 140))]
+        pending = pool.submit(model.execute, requests)
+        until(lambda: waiting().items() >= {"2": 1, "500": 0, "other": 40}.items())
+        (model.directory / "go").touch()
+    assert len(pending.result()) == 42
+    until(lambda: waiting() == {"1": 0, "2": 0, "500": 0, "other": 0})
+    assert {each.labels.get("level") for each in model.metrics()} == {None, *waiting()}

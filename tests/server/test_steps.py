@@ -8,10 +8,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import urllib3
-from harness import Served, calls_in, failed, is_before, model_files, ramp, same, until
+from harness import Served, calls_in, failed, is_before, model_files, same, until
 
 from tritonbatch._tensors.carried import Carried
 from tritonbatch._tensors.layout import Layout
@@ -382,9 +381,10 @@ def test_what_cannot_work_is_refused_at_load(local, body, extra, words):
         local("x FP32 [1]", "y FP32 [1]", body, extra=extra, batching=None)
 
 
-def test_a_model_may_have_a_state_of_its_own_kind(local):
+def test_a_state_of_the_model_s_own_kind_is_refused_at_load(local):
     body = "state = {'calls': 0}\ndef predict(self, batch): return {'y': batch['x']}"
-    same(local("x FP32 [1]", "y FP32 [1]", body).infer({"x": ramp(1)})["y"], np.ones((1, 1)))
+    with pytest.raises(ValueError, match=r"state is .* give it another name"):
+        local("x FP32 [1]", "y FP32 [1]", body)
 
 
 def test_bench_measures_streams_and_sequences(command, streaming, served, tmp_path):

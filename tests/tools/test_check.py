@@ -139,7 +139,6 @@ def test_an_ensemble_step_that_loses_priority(command, tmp_path):
         ("pad=-1", "embed().mean(1)", "fails on padded rows"),
         ("side='left', mask='m'", "x[:, -1] + x.shape[1]", "position_ids"),
         ("", "[x.sum(1).item()]", "expects a single row"),
-        ("", "x[:, 0] + torch.rand(1)", "vary by themselves"),
         ("", "x[:, 0] - x[:, 0].mean()", "rows affect each other"),
         ("mask='m'", "(x * batch['m']).sum(1) / batch['m'].sum(1)", None),
     ],
@@ -268,6 +267,24 @@ def test_a_masked_logit_excuses_no_error_in_the_others(command, tmp_path, second
         return {{"y": torch.stack([1 + mean / 10, 0 * mean + {second}], 1)}}
     """
     assert check(command, tmp_path, "x FP32 [-1]", "y FP32 [2]", body)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("output", "expression", "status", "words"),
+    [
+        ("FP32", "x[:, 0] + torch.rand(1)", 0, "warning: output 'y' varies by itself"),
+        ("FP32", "x[:, 0].bfloat16().float() * (1 + 2**-8 * (len(x) > 1))", 0, "warnings: 0"),
+        ("BYTES", "[''] * len(x)", 0, "warning: every sample gets the same answer"),
+        ("BOOL", "x.mean(1) > 5", 1, "happen to get their answers, but the scores of"),
+    ],
+)
+def test_it_judges_answers_as_the_server_does(command, tmp_path, output, expression, status, words):
+    body = f"def predict(self, batch):\n    x = batch['x']\n    return {{'y': {expression}}}"
+    write_model(
+        tmp_path / "m", *model_files("x FP32 [-1]", f"y {output} [1]", body, arrays="torch")
+    )
+    found, text = command("check", "m")
+    assert (found, words in text) == (status, True), text
 
 
 def test_floats_in_json_text_get_the_tolerance(command, tmp_path):

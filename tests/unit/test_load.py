@@ -5,6 +5,7 @@ import torch
 from harness import model_files, same, write_model
 
 import tritonbatch as tb
+from tritonbatch._spec.options import with_parameters
 from tritonbatch.testing import LocalModel, Request, _backend
 
 PREDICT = "\ndef predict(self, batch): return {'y': batch['x']}"
@@ -153,3 +154,13 @@ def test_an_old_server_refuses_what_it_cannot_do(local, triton_23_10):
         local(*FIXED, "options = tb.Options(scheduler='preemptive')" + PREDICT)
     with pytest.raises(ValueError, match=r"BF16.*24\.08"):
         local("x BF16 [2]", "y FP32 [2]", PREDICT)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("max_steps", "1e4"), ("prefix_cache", "never"), ("join", ", "), ("arrays", "3")],
+)
+def test_a_parameter_with_an_option_s_name_is_read_or_refused(key, value):
+    with pytest.raises(ValueError, match=f"option {key} is '{value}'.*give it another key"):
+        with_parameters(tb.Options(), {key: value})
+    assert with_parameters(tb.Options(), {"prefix_cache": "Off"}).prefix_cache is False

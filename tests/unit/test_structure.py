@@ -62,7 +62,7 @@ MAY_IMPORT = {
     "__main__": {"_cli"},
     "__init__": {*CORE, "_log", "_networks", "_tensors", "decode", "hosts"},
 }
-MAY_IMPORT_TORCH = {"_tensors.pytorch", "_tensors.cuda"}
+MAY_IMPORT_TORCH = {"_tensors.pytorch", "_tensors.cuda", "_tensors.choices"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
     for path in PACKAGE.rglob("*.py")

@@ -16,6 +16,7 @@ from .assembler import Assembler
 from .cancellation import find_cancelled
 from .definition import Definition
 from .isolation import Isolator
+from .lone_check import LoneCheck
 from .prediction import Predictor
 from .preparation import Preparation
 from .records import Call, HostCapabilities, Log, Request, Respond, Rows, StageCall, failures
@@ -37,7 +38,7 @@ class Engine:
         self.host = host
         self.log: Log = log or library_log
         self.signature = signature = definition.signature()
-        self.stats = stats = Stats()
+        self.stats = stats = Stats(signature.config.level_label)
         options, hooks = signature.options, definition.hooks
         self.planner = Planner(options, signature.config.max_batch_size)
         limit_threads(options)
@@ -45,7 +46,7 @@ class Engine:
         if signature.pads and not options.allowed_lengths:
             device.expect_ragged_shapes()
         self.isolator = isolator = Isolator(options, device, self.log, stats)
-        self.preparation = Preparation(signature, hooks, isolator, stats)
+        self.preparation = Preparation(signature, hooks, isolator, stats, self.log)
         self.steps: Stepping | None = None
         self.sequences: Ordering | None = None
         if add_steps:
@@ -53,7 +54,11 @@ class Engine:
         builder = ResponseBuilder(signature, hooks, isolator)
         self.assembler = Assembler(builder, host, options.max_fan_out, stats, self.sequences)
         self._admission = Admission(signature, hooks, isolator, device, self.preparation.stages)
-        self._predictor = Predictor(signature, hooks, isolator, device, stats, self.log, self.steps)
+        can_repeat = not self.steps or self.steps.can_repeat_steps
+        self.lone_check = LoneCheck(signature, can_repeat, stats, self.log)
+        self._predictor = Predictor(
+            signature, hooks, isolator, device, stats, self.log, self.steps, self.lone_check
+        )
 
     def admit(self, requests: list[Request], respond: Respond) -> list[Rows]:
         """Opens and checks requests. Returns the rows of the good ones, and answers the others."""

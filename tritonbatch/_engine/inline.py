@@ -11,10 +11,14 @@ class Inline:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._idle: list[Scheduler] = []  # A list may come while another is paused, in a check.
+        self._latest: Scheduler | None = None
         self._config = engine.signature.config
         self._sends_early = engine.host.send and (
             self._config.levels > 1 or engine.signature.streams
         )
+
+    def count_waiting(self) -> dict[int, int]:
+        return self._latest.count_waiting() if self._latest else {}
 
     def answer(self, requests: list[Request]) -> dict[Request, Reply]:
         """Answers every request. Returns the replies that were not sent early."""
@@ -22,7 +26,7 @@ class Inline:
         replies: dict[Request, Reply] = {}
         respond: Respond = replies.update
         try:
-            scheduler = self._idle.pop() if self._idle else Scheduler(engine)
+            scheduler = self._latest = self._idle.pop() if self._idle else Scheduler(engine)
             engine.stats.batches += 1
             rows = engine.admit(requests, respond)
             if self._config.levels:

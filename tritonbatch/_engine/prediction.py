@@ -1,9 +1,10 @@
 """Runs one call: collate, predict, split."""
 
 import functools
+import sys
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,15 +20,38 @@ from .._tensors.device import Device
 from .._tensors.faults import is_out_of_memory
 from .._tensors.layout import with_filler
 from .._tensors.split import check_mapping, open_outputs, split_output
+from .comparison import Run
 from .definition import Hooks
 from .isolation import Isolator
+from .lone_check import LoneCheck
 from .records import Call, Computed, Failed, Log, Outcome, Outputs, Rows, Unfinished
 from .shaping import senders_of
 from .stats import Stats
 from .stepping import Stepping
 
+if TYPE_CHECKING:
+    from .._tensors.choices import ChoiceWatcher
+
 # For each output to split, which entries of the batch want it. None means all of them.
 _Selection = Mapping[OutputField, list[bool] | None]
+
+
+class _Made(NamedTuple):
+    """What one run of the model has made."""
+
+    faults: list[Outcome]
+    answers: list[Outputs]
+    state: Outputs  # It stays on the device.
+    context: Sequence[dict[str, Any]]
+    seconds: float
+
+
+def _new_watcher(call: Call) -> "ChoiceWatcher | None":
+    if "torch" not in sys.modules:
+        return None
+    from .._tensors.choices import ChoiceWatcher
+
+    return ChoiceWatcher(int(call.size.rows))
 
 
 class Predictor:
@@ -40,9 +64,13 @@ class Predictor:
         stats: Stats,
         log: Log,
         steps: Stepping | None,
+        lone_check: LoneCheck,
     ) -> None:
         self._signature, self._hooks, self._isolator = signature, hooks, isolator
         self._device, self._stats, self._log, self._steps = device, stats, log, steps
+        self._lone_check = lone_check
+        types = [field.dtype for field in (signature.results or {}).values()]
+        self._gives_only_floats = bool(types) and all(each and each.is_float for each in types)
         self._every_output: _Selection = dict.fromkeys((signature.results or {}).values())
         self._every_key = [key for field in self._every_output for key in field.keys]
         self._expects_pauses, current.expects_pauses = current.expects_pauses, False
@@ -73,40 +101,86 @@ class Predictor:
         return outcomes
 
     def _compute(self, call: Call) -> list[Outcome]:
+        began, lone_check = time.monotonic(), self._lone_check
+        kind = lone_check.due_kind(call)
+        made = self._run(call, None) if kind is None else self._run_checked(call, kind)
+        # The model may also have failed the check of another call, while this one was paused.
+        if not made or len(lone_check.companions(call.rows[0], call.rows)) < len(call.rows):
+            return [Unfinished(call.rows)]
+        outcomes = made.faults
+        if self._steps:
+            outcomes += self._steps.advance(call.rows, made.state, made.answers, made.context)
+        else:
+            outcomes.append(Computed(call.rows, made.answers))
+        if self._signature.options.keep_on_device:
+            self._device.settle()
+
+        call.planner.costs.observe(call.size, made.seconds, call.skipped_padding)
+        self._stats.count_call(call, began)
+        if call.pauses:
+            self._learn_from(call)
+            call.pauses.between_stages()
+        return outcomes
+
+    def _run(self, call: Call, watcher: "ChoiceWatcher | None") -> _Made:
+        """Runs the model and commits nothing, so the same rows may run again."""
         signature, device, pauses = self._signature, self._device, call.pauses
         # The clock stands still while the call is paused.
-        began, clock = time.monotonic(), pauses.own_time if pauses else time.perf_counter
+        clock = pauses.own_time if pauses else time.perf_counter
         started = clock()
         batch = self._collate(call)
         collated = clock()
         if pauses:
             pauses.between_stages()
         with device.inference():
-            results = self._predict(batch)
+            if watcher:
+                with watcher.watching():
+                    results = self._predict(batch)
+            else:
+                results = self._predict(batch)
             selection, outputs = self._select(results, call.rows, batch)
             fetched = device.fetch(outputs, signature.options.keep_on_device)
         predicted = clock()
         # No pause may come before the split, because the model may write to its results again.
-        outcomes, answers = self._split(selection, fetched, call, batch)
-        if self._steps:
-            state = self._with_rows(results, signature.step_keys)  # It stays on the device.
-            outcomes += self._steps.advance(call.rows, state, answers, batch.context)
-        else:
-            outcomes.append(Computed(call.rows, answers))
-        if signature.options.keep_on_device:
-            device.settle()
+        faults, answers = self._split(selection, fetched, call, batch)
+        state = self._with_rows(results, signature.step_keys) if self._steps else {}
         ended = clock()
-
-        call.planner.costs.observe(call.size, ended - started, call.skipped_padding)
-        self._stats.count_call(call, began)
         seconds = self._stats.stage_seconds
         seconds["collate"] += collated - started
         seconds["predict"] += predicted - collated
         seconds["split"] += ended - predicted
-        if pauses:
-            self._learn_from(call)
-            pauses.between_stages()
-        return outcomes
+        return _Made(faults, answers, state, batch.context, ended - started)
+
+    def _run_checked(self, call: Call, kind: Hashable) -> _Made | None:
+        """Returns None if the answers depend on the batch."""
+        call.is_last = False  # The model runs again, so no output may borrow its memory.
+        watcher = None if self._gives_only_floats else _new_watcher(call)
+        made = self._run(call, watcher)
+        made = made._replace(state=copy_value(made.state))
+        rerun = functools.partial(self._rerun, call)
+        is_right = self._lone_check.passes(call, kind, self._compared(call, made, watcher), rerun)
+        return made if is_right else None
+
+    def _rerun(self, checked: Call, rows: list[Rows]) -> Run | None:
+        self._stats.reruns += 1
+        size = checked.planner.size(rows, rows[0].group.layout.geometry)
+        call = current.call = Call(rows, checked.level, size, checked.planner, None, checked.pauses)
+        try:
+            made = self._run(call, watcher := _new_watcher(call))
+            return None if made.faults else self._compared(call, made, watcher)
+        except Exception as error:
+            if self._device.is_lost(error):
+                raise
+            return None
+        finally:
+            current.call = checked
+
+    def _compared(self, call: Call, made: _Made, watcher: "ChoiceWatcher | None") -> Run:
+        if not self._steps:
+            return Run(list(made.answers), watcher)
+        states = self._steps.new_states(made.state, len(made.context))
+        pairs = zip(states, made.answers, strict=False)  # Filler rows have only a state.
+        return Run([state | answer for state, answer in pairs], watcher)
 
     def _learn_from(self, call: Call) -> None:
         if call.pauses and call.pauses.met_a_layer:

@@ -70,6 +70,9 @@ class Preemptive:
             engine.fail_for_bug(requests, self._release)
         self._wake()
 
+    def count_waiting(self) -> dict[int, int]:
+        return self._scheduler.count_waiting()
+
     def close(self) -> None:
         self._closed = True
         self._wake()

@@ -11,12 +11,14 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from .._plan.planner import SLICE_SECONDS
+from .._spec.declarations import Decoder
 from .._spec.signature import Signature
 from .decoding import DecodeStage
 from .definition import Hooks
 from .fan_out import FanOutStage, ReadStage
+from .hook_check import HookCheck
 from .isolation import Isolator
-from .records import Outcome, Prepared, Rows
+from .records import Log, Outcome, Prepared, Rows
 from .shaping import ShapeStage
 from .stats import Stats
 
@@ -41,7 +43,7 @@ class Preparation:
     """The lists of stages give each as the `stages_left` of the rows that wait for it."""
 
     def __init__(
-        self, signature: Signature, hooks: Hooks, isolator: Isolator, stats: Stats
+        self, signature: Signature, hooks: Hooks, isolator: Isolator, stats: Stats, log: Log
     ) -> None:
         self._budget = budget = max(signature.options.max_bytes, _LEAST_BUDGET)
         self.stages: list[Stage] = (
@@ -50,10 +52,11 @@ class Preparation:
         decoded = [name for name, declared in signature.inputs.items() if declared.decode]
         # What a client sends is decoded before `fan_out`, and what that makes is decoded after it.
         made = [name for name in decoded if hooks.fan_out and name not in signature.config.inputs]
-        self.stages += [DecodeStage(n, signature, budget) for n in decoded if n not in made]
+        decoders = {name: DecodeStage(name, signature, budget) for name in decoded}
+        self.stages += [decoders[name] for name in decoded if name not in made]
         if hooks.fan_out:
             self.stages.append(FanOutStage(hooks.fan_out, signature, isolator))
-        self.stages += [DecodeStage(name, signature, budget) for name in made]
+        self.stages += [decoders[name] for name in made]
         if signature.prepared:
             self.stages.append(ShapeStage(signature, hooks))
         self._largest_rows = {stage: deque[int](maxlen=16) for stage in self.stages}
@@ -63,6 +66,12 @@ class Preparation:
         self._slice_ms = signature.options.time_slice_ms
         self._slice_rows = dict.fromkeys(self.stages, 1)
         self._fastest = dict.fromkeys(self.stages, math.inf)
+        # Only these stages hand the rows of several requests to the author's code at once.
+        shared: list[Stage] = [self.stages[-1]] if hooks.preprocess else []
+        shared += [
+            decoders[n] for n in decoded if not isinstance(signature.inputs[n].decode, Decoder)
+        ]
+        self._checks = {each: HookCheck(each.name, each.run, isolator, log) for each in shared}
         self._isolator = isolator
         self._stats = stats
 
@@ -100,7 +109,10 @@ class Preparation:
     def run(self, rows: list[Rows]) -> list[Outcome]:
         started = time.perf_counter()
         stage = self.stages[-rows[0].stages_left]
-        outcomes = self._isolator.together(stage.name, rows, stage.run)
+        check = self._checks.get(stage)
+        outcomes = (
+            check.run(rows) if check else self._isolator.together(stage.name, rows, stage.run)
+        )
         made = [
             sum(each.row_bytes * each.count for each in outcome.made) // outcome.rows.count
             for outcome in outcomes

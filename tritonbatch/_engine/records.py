@@ -39,6 +39,7 @@ class Group(NamedTuple):
     settings: tuple[tuple[str, type, Any], ...] = ()
     # The sizes of variable axes that may not be padded.
     exact_sizes: tuple[int, ...] = ()
+    apart: object = None  # Rows that must run by themselves have an object of their own here.
 
     def parameters(self) -> dict[str, Any]:
         return {name: value for name, _, value in self.settings}

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from .._plan.planner import Plan
 from .._plan.turns import Turns
 from .engine import Engine
+from .lone_check import Sharing
 from .records import Call, Paused, Respond, Rows, StageCall
 from .timeouts import Timeouts
 
@@ -60,7 +61,6 @@ class Scheduler:
         self._failures_seen = engine.assembler.failures
         self._stages_in_turn = 0
         self._planned: list[Call] = []  # Only without arrivals is there more than the next call.
-        engine.stats.count_waiting = self.count_waiting
 
     def run(self, choose: Callable[[], Call | StageCall | None], respond: Respond) -> None:
         """The one loop. It ends when `choose`, which asks this scheduler, has no further call."""
@@ -80,7 +80,7 @@ class Scheduler:
             finally:
                 if unfinished or engine.signature.prepared:
                     self._take_back(call, unfinished)
-            if isinstance(call, Call) and call.is_last:
+            if isinstance(call, Call) and call.is_last and not unfinished:
                 return
             del call, unfinished  # The next call may need their memory.
 
@@ -188,6 +188,7 @@ class Scheduler:
         if sum(rows.count for rows in ahead) >= enough:
             return None
         is_sliced = is_beside or (level > 1 and bool(self._on_change))
+        is_sliced &= engine.lone_check.sharing is not Sharing.ONE_REQUEST
         held = line.busy_bytes + _bytes(ahead)
         if not (taken := engine.preparation.take(line.waiting[stage], held, is_sliced)):
             return None
@@ -206,6 +207,10 @@ class Scheduler:
             rows, leader, planner = found
         else:
             return
+        if engine.lone_check.sharing is not Sharing.ANY:
+            leading = rows[leader]
+            rows = engine.lone_check.companions(leading, rows)
+            leader = rows.index(leading)
         geometry = rows[0].group.layout.geometry
         size, room = planner.size(rows, geometry), paused.memory_left if paused else 1.0
         plan: Plan | None
@@ -250,6 +255,7 @@ class Scheduler:
         limit = (planner.seconds(call.size) or math.inf) * (1 + _JOIN_SHARE) + _JOIN_SECONDS
         lines = (line for level, line in self._lines.items() if level > call.level)
         alike = [r for line in lines for r in line.ready[: planner.max_rows] if r.group == group]
+        alike = self._engine.lone_check.companions(call.rows[0], alike)
         for joining in (alike, *([each] for each in alike[:_JOIN_CANDIDATES])):
             size = planner.size(call.rows + joining, group.layout.geometry)
             if (planner.seconds(size) or math.inf) <= limit < math.inf:
@@ -285,6 +291,9 @@ class Scheduler:
                 for rows in unfinished:
                     self._line_for(rows).append(rows)
             else:
+                if unfinished:  # The rest of the plan may no longer suit the model either.
+                    unfinished += [rows for planned in self._planned for rows in planned.rows]
+                    self._planned = []
                 for rows in reversed(unfinished):
                     self._lines[rows.level].ready.insert(0, rows)
                 for level in {rows.level for rows in call.rows}:

@@ -13,17 +13,19 @@ _LEVEL = operator.attrgetter("level")
 
 
 class Durations:
-    """Times of one kind, by level. Whoever reports the `recent` ones takes them out."""
+    """Times of one kind, by the label of their level. Whoever reports the `recent` ones takes them out."""
 
-    def __init__(self) -> None:
-        self.counts: dict[int, int] = defaultdict(int)
-        self.seconds: dict[int, float] = defaultdict(float)
-        self.recent: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
+    def __init__(self, label_of: Callable[[int], str]) -> None:
+        self._label_of = label_of
+        self.counts: dict[str, int] = defaultdict(int)
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
 
     def add(self, level: int, seconds: list[float]) -> None:
-        self.counts[level] += len(seconds)
-        self.seconds[level] += sum(seconds)
-        self.recent[level].extend(seconds)
+        label = self._label_of(level)
+        self.counts[label] += len(seconds)
+        self.seconds[label] += sum(seconds)
+        self.recent[label].extend(seconds)
 
     def add_ages(self, rows: list[Rows], now: float) -> None:
         """Adds the time since each row's request arrived. Rows of one level are neighbours."""
@@ -34,16 +36,15 @@ class Durations:
 
 
 class Stats:
-    def __init__(self) -> None:
+    def __init__(self, label_of: Callable[[int], str] = str) -> None:
         self.batches = self.calls = self.rows = 0
-        self.retries = self.out_of_memory = self.wrong_outputs = 0
+        self.retries = self.reruns = self.out_of_memory = self.wrong_outputs = 0
         self.real_elements = self.padding_elements = 0.0
         self.stage_seconds: dict[str, float] = defaultdict(float)
         self.refusals: dict[str, int] = defaultdict(int)  # By error code.
         self.recent_call_rows: deque[float] = deque(maxlen=_RECENT)
-        self.waits, self.latencies = Durations(), Durations()
-        self.first_responses, self.between_responses = Durations(), Durations()
-        self.count_waiting: Callable[[], dict[int, int]] = dict  # The scheduler sets it.
+        self.waits, self.latencies = Durations(label_of), Durations(label_of)
+        self.first_responses, self.between_responses = Durations(label_of), Durations(label_of)
 
     def count_call(self, call: Call, began: float) -> None:
         """Counts a call that succeeded, and the wait of the requests whose first row it held."""

@@ -23,7 +23,7 @@ _FIRST_CHUNK, _LARGEST_CHUNK = 2 * BLOCK, 8192
 class KeyValueStore:
     """A row reserves the blocks for its whole length when it starts, so it never runs short."""
 
-    slices_itself = True
+    slices_itself, can_repeat_steps = True, False
 
     def __init__(self, generation: Generation, options: Options, device: Device) -> None:
         self._generation, self._options, self._device = generation, options, device

@@ -15,6 +15,7 @@ ARRIVAL_PARAMETER = "triton_batch_arrived"
 DISCARD_PARAMETER = "tritonbatch_discard"
 # The output that carries "CODE: message" from a server with no error for a single request.
 ERROR_OUTPUT = "tritonbatch_error"
+_LABELLED_LEVELS = 16
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,11 @@ class ModelConfig:
     @property
     def has_ragged_input(self) -> bool:
         return any(tensor.ragged and -1 in tensor.dims for tensor in self.inputs.values())
+
+    def level_label(self, level: int) -> str:
+        """A config may allow billions of levels, and each label makes a set of metrics."""
+        is_named = level == self.default_level or level in self.timeouts
+        return str(level) if level <= _LABELLED_LEVELS or is_named else "other"
 
     def timeout(self, level: int, requested: float) -> float:
         """The seconds that a request may wait: the shorter of its own limit and its level's."""

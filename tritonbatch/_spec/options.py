@@ -1,6 +1,5 @@
 """Options for a whole model, from `model.py` and from the config's `parameters`."""
 
-import contextlib
 import dataclasses
 import math
 import re
@@ -43,12 +42,12 @@ _MILLISECONDS = _Rule(
     lambda value: type(value) in (int, float) and 0 < value < math.inf,
     float,
 )
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCH_WORDS |= dict.fromkeys(("false", "no", "off", "0"), False)
 _SWITCH = _Rule(
     "true or false",
     lambda value: isinstance(value, bool),
-    lambda text: {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}[
-        text.lower()
-    ],
+    lambda text: _SWITCH_WORDS[text.lower()],
 )
 _RULES = {
     "plan": _choice("auto", "single"),
@@ -78,13 +77,11 @@ _RULES = {
     ),
     "max_steps": _COUNT,
     "max_state_bytes": _COUNT,
-    "prefix_cache": _SWITCH,
+    "prefix_cache": _or_none(_SWITCH),
     "instance_threads": _or_none(_THREADS),
     "torch_threads": _or_none(_THREADS),
 }
 OPTION_NAMES = tuple(name for name in _RULES if name != "until")  # That one belongs to the code.
-# A config may use these keys for settings of the model's own, so only a valid value is an option.
-_COMMON_WORDS = ("arrays", "join", "max_steps", "prefix_cache")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,7 +114,8 @@ class Options:
         until: A row takes further steps until `predict` returns true for it under this key.
         max_steps: The most steps that a row takes.
         max_state_bytes: The memory for state. Beyond it, rows wait and new sequences are refused.
-        prefix_cache: Whether a `tb.Generator` computes a prefix that prompts share only once.
+        prefix_cache: True lets all clients of a `tb.Generator` share the prefixes of their
+            prompts, and False shares none. By default, only one request or one `cache_salt` does.
         instance_threads: The threads of torch, BLAS, OpenMP and ONNX Runtime in each instance.
         torch_threads: The same for torch alone. `instance_threads` wins over it.
     """
@@ -144,7 +142,7 @@ class Options:
     max_steps: int = 1024
     max_state_bytes: int = 1 << 30
     torch_threads: int | None = None
-    prefix_cache: bool = True
+    prefix_cache: bool | None = None
     instance_threads: int | None = None
 
     def __post_init__(self) -> None:
@@ -164,22 +162,17 @@ def round_up(size: int, allowed: Sequence[int]) -> int:
     return next((each for each in allowed if each >= size), size)
 
 
-def _is_valid(name: str, text: str) -> bool:
-    with contextlib.suppress(ValueError, KeyError):
-        return _RULES[name].accepts(_RULES[name].parse(text))
-    return False
-
-
 def with_parameters(options: Options, parameters: Mapping[str, str]) -> Options:
     """`options`, overridden by a config's parameters. Other keys are the model's own."""
     changes = {}
     for name in parameters.keys() & OPTION_NAMES:
-        if name in _COMMON_WORDS and not _is_valid(name, parameters[name].strip()):
-            continue
+        rule, text = _RULES[name], parameters[name]
         try:
-            changes[name] = _RULES[name].parse(parameters[name].strip())
+            changes[name] = rule.parse(text.strip())
+            dataclasses.replace(options, **changes)
         except (ValueError, KeyError):
             raise ConfigError(
-                f"option {name} is {parameters[name]!r}, expected {_RULES[name].expected}"
+                f"option {name} is {text!r}, expected {rule.expected}. If that parameter of the "
+                "config is a setting of your own, give it another key"
             ) from None
     return dataclasses.replace(options, **changes)

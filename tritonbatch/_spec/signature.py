@@ -20,7 +20,8 @@ def check_declarations(declared: Any, kind: type) -> dict[str, Any]:
     if not isinstance(declared, Mapping) or not all(isinstance(v, kind) for v in declared.values()):
         attribute = {Input: "inputs", Output: "outputs", State: "state"}[kind]
         raise ConfigError(
-            f'{attribute} is {declared!r}, expected a dict such as {{"name": tb.{kind.__name__}()}}'
+            f'{attribute} is {declared!r:.200}, expected a dict such as {{"name": '
+            f"tb.{kind.__name__}()}}. If it is a value of your own, give it another name"
         )
     return dict(declared)
 

@@ -43,7 +43,7 @@ class _State:
 
 
 class PaddedStore:
-    slices_itself = False
+    slices_itself, can_repeat_steps = False, True
 
     def __init__(self, signature: Signature, device: Device) -> None:
         self._fields, self._device = signature.state, device

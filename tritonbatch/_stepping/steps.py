@@ -13,6 +13,7 @@ from .._plan.planner import Planner
 from .._plan.turns import Turns
 from .._tensors.arrays import as_array, on_host
 from .._tensors.batch import Batch
+from .._tensors.carried import Carried
 from .._tensors.copies import copy_value
 from .folding import Folder
 from .sequences import Sequences
@@ -26,6 +27,7 @@ class Steps:
         signature = self._signature = engine.signature
         self._options, self._stats = signature.options, engine.stats
         self._store, self._sequences, self._folder = store, sequences, Folder(signature)
+        self.can_repeat_steps = store.can_repeat_steps
         self._promised_bytes = 0.0  # What the calls that are running, or paused, may add.
         # A first step, or prefill, costs far more for each element than a later one.
         self._planners = (
@@ -145,6 +147,12 @@ class Steps:
 
     def gather(self, rows: list[Rows], filler: int) -> Batch:
         return self._store.gather(rows, filler)
+
+    def new_states(self, results: Mapping[str, Any], count: int) -> list[Outputs]:
+        """What a step of `count` rows would leave each of them with, for a comparison."""
+        states = Carried(self._signature.state, results, count).apart([True] * count)
+        pairs = zip(states, self._done(results, count), strict=True)
+        return [{**state, self._options.until or "done": done} for state, done in pairs]
 
     def advance(
         self,

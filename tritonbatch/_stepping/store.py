@@ -28,9 +28,11 @@ class Store(Protocol):
     Attributes:
         slices_itself: Whether it keeps a call of any rows within a time slice, so that the planner
             need not cut one.
+        can_repeat_steps: Whether a step that is not committed leaves no trace.
     """
 
     slices_itself: bool
+    can_repeat_steps: bool
 
     def reserve(self, rows: Rows) -> None:
         """Gives a new row its state, unless its sequence has, and sets its size and group. It takes

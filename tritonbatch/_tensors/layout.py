@@ -63,6 +63,7 @@ class Layout:
             if each.mask_dtype is not BOOL
         }
         self.limited = [f for f in fields if f.declared.min_length or f.declared.max_length]
+        self.padded_floats = [each for each in fields if each.axes and each.dtype.kind == "f"]
         self.has_objects = any(field.dtype is BYTES for field in fields)
         self._plain = not any(field.dtype in (BF16, BYTES) for field in fields)
 

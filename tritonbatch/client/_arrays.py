@@ -184,3 +184,8 @@ def to_result(responses: Sequence[Arrays], config: ModelConfig, uneven: bool) ->
         else:
             result[name] = np.concatenate(parts)
     return result
+
+
+def parts_of(output: Any) -> list[Any]:
+    """An output is a list where its rows differ in shape."""
+    return output if isinstance(output, list) else [output]

@@ -5,10 +5,13 @@ import functools
 from .._engine.definition import Definition
 from .._engine.engine import Engine
 from .._engine.records import HostCapabilities, Log
+from .._spec.declarations import State
+from .._spec.signature import check_declarations
 
 
 def has_steps(definition: Definition) -> bool:
-    return bool(definition.state or getattr(definition.options, "until", None))
+    state = check_declarations(definition.state, State)
+    return bool(state or getattr(definition.options, "until", None))
 
 
 def build_engine(definition: Definition, host: HostCapabilities, log: Log | None = None) -> Engine:

@@ -145,7 +145,7 @@ class _Reader:
         forms = [body]
         if isinstance(body, bytes) and str(content_type).partition(";")[0].strip() in _TEXT_TYPES:
             with contextlib.suppress(UnicodeDecodeError):
-                forms.insert(int(sent_type is None), body.decode("utf-8-sig"))
+                forms.insert(0, body.decode("utf-8-sig"))
         try:
             return self._input_fn(forms[0], content_type)
         except Exception as first:

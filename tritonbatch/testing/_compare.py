@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from .._spec.dtypes import dtype_of
-from ._difference import parts_of
+from .._tensors.difference import Tolerance
+from ..client._arrays import parts_of
 from ._local import LocalModel
 from ._samples import generate, read_samples
 from ._trial import Sample, Trial
@@ -42,8 +43,8 @@ def assert_batched_equals_alone(
         model: A `LocalModel`, or a model's folder.
         samples: Two or more requests of different lengths, or a file of them as `tritonbatch
             check` takes. The default is generated input.
-        tolerance: For floats, also those in JSON text, as a share of the output's largest ordinary
-            value. The default is 1e-4, or 1e-2 for FP16 and 5e-2 for BF16. All else must be equal.
+        tolerance: For floats, also those in a text, as a share of the output's largest ordinary
+            value. The default is 1e-4, or 1e-2 if the model computes in FP16 and 5e-2 in BF16.
 
     Raises AssertionError, naming the output, the difference and its likely cause. Warns of
     whatever the samples left untested.
@@ -157,6 +158,17 @@ class Comparison:
             self.gaps.append(
                 "no sample was padded, so padding is untested. That takes samples of different "
                 "lengths, and a config that lets them share a batch"
+            )
+        for name in sorted(trial.tolerance.noise.keys() & self._model._config.outputs.keys()):
+            self.gaps.append(
+                f"output '{name}' varies by itself, so a smaller error cannot be seen. Unless the "
+                "model is meant to sample, call .eval(), and keep no state"
+            )
+        first, *others = trial.answers.values()
+        if first and not any(Tolerance(0).difference(each, first) for each in others):
+            self.gaps.append(
+                "every sample gets the same answer, so the samples show nothing. Give real ones "
+                "whose answers differ"
             )
         for name in self._model._config.outputs:
             answers = (each[name] for each in trial.answers.values() if name in each)

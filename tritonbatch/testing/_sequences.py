@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from ..client import InferenceError
-from ._difference import parts_of
+from ..client._arrays import parts_of
 from ._local import LocalModel, Request
 
 _ids = itertools.count(1)

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +15,9 @@ from .._spec.declarations import Input
 from .._spec.dtypes import BYTES
 from .._spec.fields import InputField
 from .._tensors.batch import Batch
+from .._tensors.difference import Tolerance
 from ..client import InferenceError
-from ..client._arrays import to_requests
-from ._difference import difference, parts_of
+from ..client._arrays import parts_of, to_requests
 from ._interruption import interrupted
 from ._local import LocalModel, Request
 from ._lookups import unbounded_ids
@@ -25,6 +27,7 @@ from ._variant import find_instance, in_one_call, stagger
 Sample = Mapping[str, Any] | Request
 
 _NOTABLE_PADDING = 0.05
+_REPEATS = 4
 _ONE_STEP = (
     "predict takes all rows to be at one step. Read each row's step from its own state or lengths, "
     "not from row 0 or from a padded shape"
@@ -52,6 +55,7 @@ class Trial:
         wrong_outputs: The numbers of those that failed on what the model returned.
         ragged: The inputs that the model saw and that may be padded, after decoders and hooks.
         padded: Whether any of them was.
+        tolerance: What the answers may differ by, as far as the model has shown it.
     """
 
     def __init__(
@@ -60,7 +64,7 @@ class Trial:
         self._model = model
         self._instance = find_instance(model)
         self._requests = [each if isinstance(each, Request) else Request(each) for each in samples]
-        self._tolerance = tolerance
+        self.tolerance, self._has_ties = Tolerance(tolerance), False
         self.wrong_outputs: set[int] = set()
         alone = {}
         stats = self._instance.engine.stats if self._instance else Stats()
@@ -75,12 +79,37 @@ class Trial:
         self.padded = False
 
     def compare(self) -> None:
+        self.tolerance.learn_scales(self.answers.values())
+        finding = self._check_as_when_serving()
+        if self._all_together({}):
+            self._learn_noise()
         if problem := self._all_together({}) or self._each_with_a_twin():
             raise AssertionError(f"{problem.text}.\nLikely cause: {self._cause(problem)}.")
+        if finding:
+            raise AssertionError(f"these samples happen to get their answers, but {finding}.")
         if self._instance and self._instance.engine.signature.options.allowed_lengths:
             self._compare_with_no_padding()
         if self._takes_steps() and not self._model._config.sequences:
             self._compare_at_different_steps()
+
+    def _check_as_when_serving(self) -> str:
+        """Has the engine check every sample, and takes over what it learns of the model's rounding.
+        Returns its finding, which may be about scores that no answer shows."""
+        if not self._instance:
+            return ""
+        with in_one_call(self._model, {}, self._watch, max_retries="1") as engine:
+            check = engine.lone_check
+            check.tolerance, check.doubted_entries = self.tolerance, math.inf
+            self._execute([self._requests[number] for number in self.answers])
+        self._has_ties = check.has_met_a_tie and not check.finding
+        return check.finding
+
+    def _learn_noise(self) -> None:
+        # The scheduler may cut one request's rows in another way each time, and here it cannot.
+        for number in self.answers:
+            runs = [self._in_one_call([self._requests[number]], {})[0] for _ in range(_REPEATS)]
+            for one, other in itertools.pairwise(each for each in runs if isinstance(each, dict)):
+                self.tolerance.learn_noise(one, other)
 
     def _takes_steps(self) -> bool:
         return bool(self._instance and self._instance.engine.steps)
@@ -121,7 +150,8 @@ class Trial:
             return None
         from .._networks.unpadded import could_be_unpadded, first_called
 
-        with in_one_call(self._model, {}, self._watch) as stats:
+        with in_one_call(self._model, {}, self._watch) as engine:
+            stats = engine.stats
             requests = [self._requests[number] for number in self.answers]
             net = first_called(modeling.PreTrainedModel, lambda: self._execute(requests))
         if net is None or not stats.padding_elements or not could_be_unpadded(net):
@@ -169,9 +199,9 @@ class Trial:
     def _in_one_call(self, requests: list[Request], changed: Mapping[str, Input]) -> list[Any]:
         if not self._instance:
             return self._execute(requests)
-        with in_one_call(self._model, changed, self._watch) as stats:
+        with in_one_call(self._model, changed, self._watch) as engine:
             results = self._execute(requests)
-        self.padded |= stats.padding_elements > 0
+        self.padded |= engine.stats.padding_elements > 0
         return results
 
     def _watch(self, batch: Batch) -> None:
@@ -184,8 +214,13 @@ class Trial:
                 self.ragged.setdefault(field.name, field)
 
     def _judge(self, number: int, found: Any) -> _Problem | None:
-        text = difference(found, self.answers[number], self._tolerance)
-        return _Problem(f"sample {number}: {text}", isinstance(found, Exception)) if text else None
+        if isinstance(found, InferenceError):
+            text = f"sample {number}: it gets an answer alone, but in a batch {found}"
+            return _Problem(text, is_error=True)
+        difference = self.tolerance.difference(found, self.answers[number])
+        if not difference or (self._has_ties and difference.share == math.inf):
+            return None
+        return _Problem(f"sample {number}: {difference.text}", is_error=False)
 
     def _all_together(self, changed: Mapping[str, Input]) -> _Problem | None:
         # In both orders, so that each sample meets others whatever max_batch_size is.
@@ -209,13 +244,6 @@ class Trial:
         return None
 
     def _cause(self, problem: _Problem) -> str:
-        # The scheduler may cut one request's rows in another way each time, and here it cannot.
-        first, second = (
-            [self._in_one_call([self._requests[n]], {})[0] for n in self.answers] for _ in range(2)
-        )
-        pairs = (pair for pair in zip(first, second, strict=True) if isinstance(pair[1], dict))
-        if any(difference(*pair, self._tolerance) for pair in pairs):
-            return "the model's answers vary by themselves. Call .eval(), and keep no state"
         if unpadded := self._each_with_a_twin():
             if unpadded.is_error:
                 return "the model expects a single row, as .item() or an `if` on a tensor does"

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from .._engine.engine import Engine
 from .._engine.records import Rows
-from .._engine.stats import Stats
 from .._spec.declarations import Input
 from .._tensors.batch import Batch
 from ..hosts._triton.instance import Instance
@@ -55,7 +55,7 @@ def _replaced(model: LocalModel, settings: Mapping[str, str], **changes: Any) ->
 @contextlib.contextmanager
 def in_one_call(
     model: LocalModel, inputs: Mapping[str, Input], watch: Callable[[Batch], None], **settings: str
-) -> Iterator[Stats]:
+) -> Iterator[Engine]:
     """Pads all that it can into one call, with no retries and with some declarations and options
     replaced. `watch` sees each batch before the model does."""
     instance = find_instance(model)
@@ -69,7 +69,7 @@ def in_one_call(
     inputs = {**(instance.definition.inputs or {}), **inputs}
     watched = dataclasses.replace(hooks, predict=predict)
     with _replaced(model, _UNCUT | settings, hooks=watched, inputs=inputs) as variant:
-        yield variant.engine.stats
+        yield variant.engine
 
 
 def stagger(model: LocalModel) -> None:

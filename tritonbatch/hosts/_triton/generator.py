@@ -88,7 +88,7 @@ class Generator(Model):
                 "write: self.net = AutoModelForCausalLM.from_pretrained(NAME).to(self.device), "
                 "and: self.tokenizer = AutoTokenizer.from_pretrained(NAME)"
             )
-        if config.sequences or self._declared_state():
+        if config.sequences or self.state:
             raise ConfigError(
                 "a tb.Generator keeps its own state. Remove state and sequence_batching"
             )

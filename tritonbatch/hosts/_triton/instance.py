@@ -85,7 +85,8 @@ class Instance:
                     "model_transaction_policy { decoupled: true }"
                 )
             self._preemptive = Preemptive(engine)
-        self._metrics = Metrics(engine, version) if options.metrics else None
+        driver = self._preemptive or self._inline
+        self._metrics = Metrics(engine, version, driver.count_waiting) if options.metrics else None
 
     def _scheduler(self) -> str:
         options = self.engine.signature.options

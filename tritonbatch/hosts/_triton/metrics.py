@@ -4,11 +4,12 @@ import math
 import random
 import secrets
 import threading
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._engine.engine import Engine
+from ..._engine.lone_check import Sharing
 from .wire import backend
 
 # Each update is a round trip to the server, so a thread sends what has changed at this interval.
@@ -18,6 +19,8 @@ _DESCRIPTIONS = {
     "calls_total": "Model calls that succeeded",
     "rows_total": "Rows computed, without filler",
     "retries_total": "Extra calls made to isolate a failure",
+    "reruns_total": "Extra calls made to check that answers do not depend on their batch",
+    "narrowed_batching": "1 if answers depended on their batch, by what may share a call now",
     "out_of_memory_total": "Calls that ran out of memory",
     "elements_total": "Input elements computed, real or padding",
     "stage_seconds_total": "Time spent in each stage",
@@ -51,10 +54,12 @@ _VALUES_PER_INTERVAL, _RESERVE = 20, 200
 _Labels = tuple[tuple[str, str], ...]
 
 
-def _readings(engine: Engine) -> Iterator[tuple[str, _Labels, float]]:
+def _readings(
+    engine: Engine, waiting_by_level: dict[int, int]
+) -> Iterator[tuple[str, _Labels, float]]:
     """Each series' name, labels and value. Names that end in `_total` are counters."""
     stats = engine.stats
-    for name in ("batches", "calls", "rows", "retries", "out_of_memory"):
+    for name in ("batches", "calls", "rows", "retries", "reruns", "out_of_memory"):
         yield f"{name}_total", (), getattr(stats, name)
     labelled: list[tuple[str, str, dict[Any, Any]]] = [
         ("elements", "kind", {"real": stats.real_elements, "padding": stats.padding_elements}),
@@ -68,11 +73,16 @@ def _readings(engine: Engine) -> Iterator[tuple[str, _Labels, float]]:
     for name, label, values in labelled:
         for key, value in values.copy().items():
             yield f"{name}_total", ((label, str(key)),), value
+    for sharing in (Sharing.EQUAL_SHAPES, Sharing.ONE_REQUEST):
+        yield "narrowed_batching", (("to", sharing.value),), engine.lone_check.sharing is sharing
     limit = engine.planner.memory.elements
     yield "call_limit_elements", (), 0 if limit == math.inf else limit
-    waiting, levels = stats.count_waiting(), engine.signature.config.levels
-    for level in sorted({*waiting, *stats.waits.counts.copy(), *([] if levels else [0])}):
-        yield "waiting_rows", (("level", str(level)),), waiting.get(level, 0)
+    config = engine.signature.config
+    waiting = Counter(dict.fromkeys([*stats.waits.counts.copy(), str(config.default_level)], 0))
+    for level, count in waiting_by_level.items():
+        waiting[config.level_label(level)] += count
+    for label, count in waiting.items():
+        yield "waiting_rows", (("level", label),), count
     if engine.steps:
         rows, size = engine.steps.held()
         yield "live_rows", (), rows
@@ -80,8 +90,10 @@ def _readings(engine: Engine) -> Iterator[tuple[str, _Labels, float]]:
 
 
 class Metrics:
-    def __init__(self, engine: Engine, version: str) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: Engine, version: str, count_waiting: Callable[[], dict[int, int]]
+    ) -> None:
+        self._engine, self._count_waiting = engine, count_waiting
         # Triton frees a series when any of its users ends, and the others then write to freed
         # memory. So no two instances may have the same labels, not even across a reload.
         own = secrets.token_hex(6)
@@ -114,7 +126,7 @@ class Metrics:
     def _flush(self) -> None:
         if not self._engine.stats.batches:
             return  # The server may still be loading the model.
-        for name, labels, value in _readings(self._engine):
+        for name, labels, value in _readings(self._engine, self._count_waiting()):
             series = self._metric(name, labels)
             change = float(value - self._reported.get((name, labels), 0))
             if name.endswith("_total") and change > 0:

@@ -58,6 +58,7 @@ class Model:
 
     inputs: Mapping[str, Input] = {}
     outputs: Mapping[str, Output] = {}
+    state: Mapping[str, State] = {}
     options: Options = Options()
     device: Any
     directory: Path
@@ -113,14 +114,8 @@ class Model:
         names = ("check", "fan_out", "preprocess", "predict", "postprocess", "fan_in")
         return Hooks(**{name: overridden(name) for name in names})
 
-    def _declared_state(self) -> Any:
-        """A model may use the name `state` for something of its own."""
-        state = getattr(self, "state", None)
-        values = state.values() if isinstance(state, Mapping) else ()
-        return state if any(isinstance(each, State) or each is State for each in values) else None
-
     def _definition(self, config: ModelConfig) -> Definition:
-        declared = (self.inputs, self.outputs, self.options, self.device, self._declared_state())
+        declared = (self.inputs, self.outputs, self.options, self.device, self.state)
         return Definition(config, self._hooks(), *declared)
 
     # Triton calls the methods below.
@@ -161,9 +156,8 @@ def script(functions: ModuleType | Mapping[str, Any]) -> type[Model]:
             names = list(instance_config(self.args).outputs)
             self.options = found.get("options", self.options)
             self._loaded = load_script(found, str(self.directory), self.device, names)
-            for name in ("inputs", "outputs", "options"):
+            for name in ("inputs", "outputs", "state", "options"):
                 setattr(self, name, found.get(name, getattr(self, name)))
-            self.state = found.get("state")
 
         def _hooks(self) -> Hooks:
             return self._loaded
