@@ -6,6 +6,8 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
+from tritonbatch._networks import attention, optimized, projection
+
 SIZES = {
     "vocab_size": 99,
     "hidden_size": 32,
@@ -85,6 +87,23 @@ def assert_equals_alone(net, wrapped, inputs, atol=1e-4, **settings):
             per_token = found.ndim == 3 or key[0] in ("start_logits", "end_logits")
             found = found[row][real] if per_token else found[row]
             torch.testing.assert_close(found, expected[key][0], atol=atol, rtol=atol)
+
+
+def fix_races(monkeypatch, first=False):
+    """The last and least plain way wins every race, or else the `first`."""
+
+    def race(ways, *_):
+        return {name: 1 + n if first else 1 / (1 + n) for n, name in enumerate(ways)}
+
+    for module in (attention, projection, optimized):
+        monkeypatch.setattr(module, "race", race)
+
+
+def distort(layer, change):
+    """Gives a layer a fault that no hook reveals."""
+    forward = type(layer).forward
+    members = {"forward": lambda self, *args: change(forward(self, *args))}
+    layer.__class__ = type("Distorted", (type(layer),), members)
 
 
 def operations(net, inputs):

@@ -12,6 +12,7 @@ class _Current(threading.local):
     plain = False  # Whether an optimized network must compute as its original does, for a check.
     checking = False  # Whether its faster operators must run even on input too small to gain.
     in_region = False  # Whether what torch compiles now is one of the library's own regions.
+    replacing_hooks: set[int] | None = None  # Gathers the ids of the hooks that return a value.
     warming_up = False  # Whether a network may compile for the inputs that it now gets.
 
 

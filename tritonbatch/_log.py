@@ -19,9 +19,15 @@ def printable(text: str) -> str:
 
 class _ToTriton(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        logger = importlib.import_module("triton_python_backend_utils").Logger
-        write = logger.log_info if record.levelno < logging.WARNING else logger.log_warn
-        write(printable(f"tritonbatch: {record.getMessage()}"))
+        line = printable(f"tritonbatch: {record.getMessage()}")
+        logger = getattr(importlib.import_module("triton_python_backend_utils"), "Logger", None)
+        if logger is None:
+            # Triton adds its logger only after it has imported model.py. Its log goes here too.
+            print(line, file=sys.stderr, flush=True)
+        elif record.levelno < logging.WARNING:
+            logger.log_info(line)
+        else:
+            logger.log_warn(line)
 
 
 def _use_utf_8() -> None:

@@ -22,8 +22,6 @@ ARCHITECTURES = {
 
 
 def build(kind, dtype, layers=2):
-    if kind not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this release of transformers has no {kind}")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         kind,
@@ -43,18 +41,12 @@ def batch():
     return ids.cuda(), mask.cuda()
 
 
-def require_transformers_5():
-    if int(transformers.__version__.partition(".")[0]) < 5:
-        pytest.skip("transformers 4 has networks that keep their padding")
-
-
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 @pytest.mark.parametrize(
     ("dtype", "atol"), [(torch.float32, 2e-3), (torch.float16, 0.03), (torch.bfloat16, 0.2)]
 )
 @torch.inference_mode()
 def test_each_row_equals_the_row_alone(kind, dtype, atol, caplog):
-    require_transformers_5()
     net = build(kind, dtype)
     wrapped = tb.optimized(net)
     ids, right = batch()
@@ -70,7 +62,6 @@ def test_each_row_equals_the_row_alone(kind, dtype, atol, caplog):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @torch.inference_mode()
 def test_attention_takes_one_launch_for_each_layer(dtype, monkeypatch):
-    require_transformers_5()
     wrapped = tb.unpadded(build("bert", dtype))
     kernels = []
 

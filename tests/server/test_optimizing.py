@@ -40,6 +40,17 @@ def test_a_compiled_interruptible_network_serves_without_compiling(served):
     assert own_log.count("tb.optimized: BertModel runs with no padding") == 1
 
 
+def test_a_network_may_be_optimized_while_model_py_is_imported(served):
+    body = """
+NET = tb.optimized(torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Tanh()).eval())
+def predict(self, batch): return {"y": self.NET(batch["x"])}
+"""
+    model = served("x FP32 [2]", "y FP32 [1]", body)
+    assert model.infer({"x": np.ones((3, 2), "f")})["y"].shape == (3, 1)
+    own_log = model.log().rpartition(f"loading: {model.name}:")[2]
+    assert "tritonbatch: tb.optimized: Sequential runs" in own_log
+
+
 @pytest.mark.parametrize("text", [False, True], ids=["tensors", "decoded"])
 def test_every_allowed_shape_is_compiled_at_load(local, text):
     body = f"""

@@ -11,13 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from networks import MASKS, assert_equals_alone, batch, build, of_lengths
+from networks import MASKS, assert_equals_alone, batch, build, fix_races, of_lengths
 from torch import nn
 
 import tritonbatch as tb
 from tritonbatch._current import current
-from tritonbatch._networks import attention, comparing, projection, rebuilding, regions
-from tritonbatch._networks import optimized as search
+from tritonbatch._networks import comparing, projection, regions
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -25,18 +24,8 @@ pytestmark = pytest.mark.usefixtures("inference")
 @pytest.fixture
 def winner(monkeypatch):
     """By default the last and least plain way wins every race. `winner(first=True)` reverses it."""
-
-    def race(ways, *_, first):
-        sizes = [len(getattr(getattr(way, "func", 0), "layers", "1")) for way in ways.values()]
-        times = [1 / (1 + place) / size**2 for place, size in enumerate(sizes)]
-        return {name: 1 / each if first else each for name, each in zip(ways, times, strict=True)}
-
-    def choose(first=False):
-        for module in (attention, projection, search):
-            monkeypatch.setattr(module, "race", functools.partial(race, first=first))
-
-    choose()
-    return choose
+    fix_races(monkeypatch)
+    return functools.partial(fix_races, monkeypatch)
 
 
 @pytest.fixture(params=[projection.PANELS, projection.PACKED])
@@ -88,7 +77,7 @@ def test_text_equals_the_row_alone(kind, kernel, said, reasons):
         assert_equals_alone(net, fast, batch(), output_hidden_states=True)
     (line,) = (each for each in said().splitlines() if "tb.optimized" in each)
     assert ("no padding" in line, f"{kernel} kernel" in line, "MiB" in line) == (True,) * 3
-    assert ("own attention" in line, "merged" in line) == (kind != "mpnet", kind in "bert mistral")
+    assert ("own attention" in line) == (kind != "mpnet")
     assert reasons() == []
 
 
@@ -113,7 +102,7 @@ def test_sound_and_an_encoder_decoder(winner, said):
     )
     fast = tb.optimized(net)
     assert torch.equal(*(each.generate(**batch(), max_new_tokens=5) for each in (fast, net)))
-    assert said().count("merged projections") == 2 and "no padding outside attention" in said()
+    assert said().count("matrix products") == 2 and "no padding outside attention" in said()
 
 
 def test_the_real_races_on_a_real_network(said, reasons):
@@ -133,7 +122,8 @@ def test_a_way_that_loses_its_race_is_not_kept(winner, said):
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
 def test_weights_that_were_saved_in_bf16_are_kept_at_half_size_until_they_change(kind, winner):
     def sizes():
-        operators = fast.forward._copy.operators
+        twins = (each for each in fast.modules() if hasattr(each, "weight"))
+        operators = [each._tb_operator.__self__ for each in twins if hasattr(each, "_tb_operator")]
         return {each.weights.get()[1].shape[-1] for each in operators}, sum(
             each.copied_bytes() for each in operators
         )
@@ -198,7 +188,7 @@ def test_code_that_counts_on_the_usual_layout_and_keeps_notes(from_rows, winner,
     fast = tb.optimized(net)
     assert (net.calls, net.seen, net.training) == (0, 0, True)
     close(fast.eval()(IMAGES), net.eval()(IMAGES))
-    assert ("convolutions" in said()) == (from_rows == 3)
+    assert "convolutions" in said()
 
 
 class Branch(nn.Module):
@@ -247,32 +237,6 @@ def adds_in_place(block, x, y):
 def test_a_branch_that_the_sample_does_not_take(steps, shape, winner):
     net, y = Branch(Steps(steps)).eval(), torch.randn(shape)
     close(tb.optimized(net)(IMAGES.clone(), y), net(IMAGES.clone(), y))
-
-
-class Heads(nn.Module):
-    def __init__(self, steps):
-        super().__init__()
-        self.a, self.b, self.steps = nn.Linear(8, 8), nn.Linear(8, 8), steps
-
-    def forward(self, x, flat=False):
-        x -= 0.5
-        first, second = self.steps(self, x)
-        return first.view(-1) if flat else first + second
-
-
-@pytest.mark.parametrize("writes", [False, True])
-def test_merged_layers_that_only_large_calls_use(writes, winner, monkeypatch, said):
-    def steps(net, x):
-        first = net.a(x)
-        return first, net.b(x.add_(first) if writes else x)
-
-    choose = rebuilding.choose
-    monkeypatch.setattr(rebuilding, "choose", lambda *a: choose(*a)._replace(least_rows=48))
-    net, x = Heads(steps).eval(), torch.randn(64, 8)
-    fast = tb.optimized(net)
-    assert ("merged" in said()) != writes
-    for flat in (False, True):
-        close(fast(x.clone(), flat), net(x.clone(), flat))
 
 
 def test_a_nan_stays_one(winner):
@@ -382,8 +346,7 @@ def test_copies_hooks_gradients_and_training(winner):
         close(other(IMAGES), net(IMAGES))
     with torch.enable_grad():
         close(*(torch.autograd.grad(each(IMAGES).sum(), net[0].weight) for each in (fast, net)))
-    for each in (fast, net):
-        each[1].norms[0].register_forward_hook(lambda _, args, out: out * 2)
+    fast[1].norms[0].register_forward_hook(lambda _, args, out: out * 2)
     close(fast(IMAGES), net(IMAGES))
     close(fast.train()(IMAGES), net.train()(IMAGES), atol=1e-3)
 
@@ -491,11 +454,12 @@ def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(kernel, graph
 
 
 @pytest.mark.parametrize("kind", ["layers", "images", "text"])
-def test_the_author_s_own_compile_follows_the_weights(kind, winner):
+@pytest.mark.parametrize("of_forward", [False, True])
+def test_the_author_s_own_compile_follows_the_weights(kind, of_forward, winner):
     layers = nn.Sequential(nn.Linear(56, 9), nn.GELU()).eval()
     net = {"layers": layers, "images": images_net(), "text": build("bert")}[kind]
     fast = tb.optimized(net)
-    compiled = torch.compile(fast, backend="eager")
+    compiled = torch.compile(fast.forward if of_forward else fast, backend="eager")
     for _ in range(2):
         with torch.inference_mode():
             if kind == "text":
@@ -514,6 +478,29 @@ def test_unusual_inputs_work_and_can_still_be_resized(winner):
     close(torch.vmap(fast)(x), expected)
     for each in (fast(x), x):
         assert each.resize_(100).untyped_storage().nbytes() == 400
+
+
+def test_a_block_that_is_compiled_as_written_follows_its_settings_and_hooks(winner, graphs):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.scale = nn.Linear(8, 8), 2
+
+        def forward(self, x):
+            self.last = self.layer(x).sin() * self.scale
+            return self.last
+
+    net, x = Scaled().eval(), torch.randn(3, 8, 8)
+    fast = tb.optimized(net, compile=True)
+    graphs.runs = 0
+    with torch.inference_mode():
+        close(fast(x.clone()), net.last)
+        assert graphs.runs == 1
+        fast.scale = 3
+        close(fast(x.clone()), net(x))
+        fast.scale = 2
+        fast.layer.register_forward_hook(lambda _, args, out: out + 1)
+        close(fast(x.clone()), net(x))
 
 
 def test_a_compiler_that_fails_leaves_the_rest(winner, monkeypatch, said):

@@ -17,12 +17,13 @@ from networks import (
     assert_equals_alone,
     batch,
     build,
+    distort,
     of_lengths,
     operations,
 )
 
 import tritonbatch as tb
-from tritonbatch._networks.unpadded import could_be_unpadded
+from tritonbatch._networks.unpadded import could_be_unpadded, method_of
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -163,14 +164,15 @@ def test_training_mode_is_kept_and_runs_the_original(reasons):
     assert operations(wrapped.eval(), batch()) < operations(net, batch())
 
 
-def test_an_unsupported_architecture_runs_the_original(reasons):
+@pytest.mark.parametrize("wrap", [tb.unpadded, tb.optimized])
+def test_a_network_that_reads_its_padding_runs_rows_of_different_lengths_apart(wrap, reasons):
     net = build("convbert", embedding_size=32)
     assert not could_be_unpadded(net)
-    wrapped = tb.unpadded(net)
-    for _ in range(2):
-        assert torch.equal(wrapped(**batch())[0], net(**batch())[0])
+    wrapped = wrap(net)
+    for rows in MASKS.values():
+        assert_equals_alone(net, wrapped, batch(rows))
     (reason,) = reasons()
-    assert f"{type(net).__name__} runs with its padding" in reason
+    assert "ConvBertModel runs rows of different lengths apart" in reason
 
 
 def test_what_is_not_a_text_network(reasons):
@@ -182,23 +184,55 @@ def test_what_is_not_a_text_network(reasons):
         tb.unpadded("bert-base-uncased")
 
 
-def test_the_self_check_finds_a_layer_that_mixes_rows(reasons):
+def test_a_layer_that_mixes_packed_rows_keeps_its_padding(reasons):
     net = build("bert")
-    dense = net.encoder.layer[1].output.dense
-    dense.register_forward_hook(lambda _, args, out: out + out.cumsum(1) / 20)
-    assert torch.equal(tb.unpadded(net)(**batch())[0], net(**batch())[0])
-    assert "differs" in reasons()[0]
+    distort(net.encoder.layer[1].output.dense, lambda out: out + out.cumsum(1) / 20)
+    wrapped = tb.unpadded(net)
+    assert_equals_alone(net, wrapped, batch(MASKS["holes"]))
+    assert not method_of(wrapped).packs_layers
+
+
+def test_a_layer_that_mixes_rows_with_no_padding_runs_each_alone(reasons):
+    net = build("bert")
+    distort(net.encoder.layer[1].output.dense, lambda out: out + out.mean((0, 1)))
+    wrapped, full = tb.unpadded(net), batch(["1111"] * 3)
+    assert_equals_alone(net, wrapped, full)
+    assert_equals_alone(net, wrapped, batch())
+    assert torch.equal(wrapped(full["input_ids"])[0], wrapped(**full)[0])
+    assert "runs its rows apart" in reasons()[0]
 
 
 def test_the_self_check_is_repeated_for_a_new_type(reasons):
     net = build("bert")
-    net.encoder.layer[1].output.dense.register_forward_hook(
-        lambda _, args, out: out.cumsum(1) if out.dtype == torch.float64 else out
+    distort(
+        net.encoder.layer[1].output.dense,
+        lambda out: out + out.mean(1, True) if out.dtype == torch.float64 else out,
     )
     wrapped = tb.unpadded(net)
     assert reasons() == []
-    assert torch.equal(wrapped.double()(**batch())[0], net(**batch())[0])
+    assert_equals_alone(net, wrapped.double(), batch())
     assert "differs" in reasons()[0]
+
+
+@pytest.mark.parametrize("change", ["part", "hook", "setting"])
+def test_the_self_check_is_repeated_after_a_change(change):
+    class Centred(torch.nn.Module):
+        is_on = True
+
+        def forward(self, hidden):
+            return hidden - hidden.mean(1, True) if self.is_on else hidden
+
+    net, centred = build("bert"), Centred()
+    if change == "setting":
+        net.encoder.layer[0].output.dropout, centred.is_on = centred, False
+    wrapped = tb.unpadded(net)
+    assert_equals_alone(net, wrapped, batch())
+    output = wrapped.encoder.layer[0].output
+    if change == "hook":
+        output.register_forward_hook(lambda _, args, out: centred(out))
+    else:
+        output.dropout, centred.is_on = centred, True
+    assert_equals_alone(net, wrapped, batch())
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from .varlen import Window, autocast_type, find_kernel, launches_are_costly
 # An additive mask hides a key with a value that is at least this far below zero.
 _HIDDEN = -1e4
 # What a layer may ask of a mask without reading its values. `__get__` reads any attribute.
-_DESCRIPTIONS = ("__get__", "__getitem__", "dim", "size")
+_DESCRIPTIONS = ("__get__", "dim", "size")
 
 
 class RowAttention:
@@ -179,9 +179,6 @@ class PackedMask(torch.Tensor):
                 result = func(*args, **kwargs)
                 if not isinstance(result, torch.Tensor):
                     return result
-                # transformers 4 slices a mask to the size that it already has.
-                if func is torch.Tensor.__getitem__ and result.shape == args[0].shape:
-                    return args[0]
         raise UnsupportedError(
             "its attention is not torch's scaled_dot_product_attention. If the architecture "
             'offers it, load the network with attn_implementation="sdpa"'

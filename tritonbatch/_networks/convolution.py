@@ -7,21 +7,24 @@ from torch import nn
 from torch.nn import functional
 
 from . import winograd
-from .derived import Derived, may_replace
+from .derived import Derived, has_plain_weights, may_replace
 from .panels import by_panels, suits_panels, to_panels
 from .projection import ACTIVATIONS, PACKED, PANELS, TORCH
+from .twins import class_forward
 
 WINOGRAD = "Winograd's"
 
 
-def is_convolution(module: nn.Module) -> bool:
-    if type(module) is not nn.Conv2d or type(module._parameters.get("weight")) is not nn.Parameter:
+def is_convolution(module: Any) -> bool:
+    if type(module) is not nn.Conv2d or not has_plain_weights(module):
         return False
     return module.padding_mode == "zeros" and not isinstance(module.padding, str)
 
 
-def is_foldable(module: nn.Module) -> bool:
-    return type(module) is nn.BatchNorm2d and module.track_running_stats
+def is_foldable(module: Any) -> bool:
+    if type(module) is not nn.BatchNorm2d or not has_plain_weights(module):
+        return False
+    return all(module._buffers.get(name) is not None for name in ("running_mean", "running_var"))
 
 
 def _own_kernel(layer: Any, has_shortcut: bool) -> str:
@@ -33,7 +36,7 @@ def _own_kernel(layer: Any, has_shortcut: bool) -> str:
     return WINOGRAD if winograd.suits(layer) and not has_shortcut else PACKED
 
 
-class Convolution(nn.Module):
+class Convolution:
     """A convolution, then a batch norm, the addition of a shortcut and an activation, each of which
     may be missing. The norm is folded into a copy of the weights."""
 
@@ -45,7 +48,6 @@ class Convolution(nn.Module):
         activation: str,
         has_shortcut: bool,
     ) -> None:
-        super().__init__()
         self.layers = layers
         if kernel == PANELS:
             kernel = PACKED if precision else _own_kernel(layers[0], has_shortcut)
@@ -54,17 +56,29 @@ class Convolution(nn.Module):
         layer = layers[0]
         self._geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
         self._timed_on = (layer.weight.device, layer.weight.dtype)
+        self._shape = layer.weight.shape
 
     def copied_bytes(self) -> int:
         values = int(self.layers[0].weight.numel()) * (4 if self.kernel == WINOGRAD else 1)
         return values * (self.precision or self._timed_on[1]).itemsize
 
-    def forward(self, images: torch.Tensor, shortcut: Any = None) -> Any:
-        layer, activate = self.layers[0], ACTIVATIONS[self.activation]
-        suits = images.ndim == 4 and images.dtype == layer.weight.dtype and images.numel()
-        if not (suits and may_replace(images)):
+    def _applies_to(self, images: torch.Tensor) -> bool:
+        layer, *norms = self.layers
+        if not (may_replace(images) and has_plain_weights(layer) and all(map(is_foldable, norms))):
+            return False
+        weight = layer.weight
+        is_alike = images.dtype == weight.dtype and images.device == weight.device
+        if not (is_alike and images.ndim == 4 and images.numel() and weight.shape == self._shape):
+            return False
+        # Winograd's transform would spread a NaN or an infinity over a whole tile.
+        spreads = self.kernel == WINOGRAD and not images.sum().isfinite()
+        return images.shape[1] == layer.in_channels and not spreads
+
+    def __call__(self, images: torch.Tensor, shortcut: Any = None) -> Any:
+        activate = ACTIVATIONS[self.activation]
+        if not self._applies_to(images):
             for each in self.layers:
-                images = type(each).forward(each, images)
+                images = class_forward(each, images)
             return activate(images if shortcut is None else images + shortcut)
         kernel, weight, bias = self.weights.get(images.shape)
         if kernel == WINOGRAD:
@@ -77,14 +91,15 @@ class Convolution(nn.Module):
         lowered = images.to(self.precision or images.dtype, memory_format=torch.channels_last)
         operator = torch.ops.mkldnn._convolution_pointwise if kernel == PACKED else None
         settings = (weight, bias, *self._geometry)
-        algorithm = "none" if self.activation == "gelu" else None
-        if operator and shortcut is None:
-            result = operator.default(lowered, *settings, self.activation or "none", [], algorithm)
-            return result.to(images.dtype)
-        if operator and not self.precision and not algorithm and self._fits(shortcut, images):
-            activation = self.activation or None
-            return operator.binary(lowered, shortcut, *settings, "add", None, activation, [], None)
-        if operator:
+        if (
+            operator
+            and shortcut is not None
+            and not self.precision
+            and self._fits(shortcut, images)
+        ):
+            result = operator.binary(lowered, shortcut, *settings, "add", None, None, [], None)
+            shortcut = None
+        elif operator:  # oneDNN's own ReLU would turn a NaN into a plausible zero.
             result = operator.default(lowered, *settings, "none", [], None)
         else:
             padding, stride, dilation, groups = self._geometry
@@ -120,8 +135,9 @@ class Convolution(nn.Module):
         for norm in norms:
             statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
             weight, bias = nn.utils.fuse_conv_bn_weights(weight, bias, *statistics)
-        weight = weight.detach().to(self.precision or weight.dtype)
-        bias = None if bias is None else bias.detach().to(weight.dtype)
+        # The kernels ask for memory that they may write to, so they get copies of the weights.
+        weight = weight.detach().to(self.precision or weight.dtype, copy=True)
+        bias = None if bias is None else bias.detach().to(weight.dtype, copy=True)
         if kernel == WINOGRAD:
             return kernel, winograd.pack(weight), torch.zeros(len(weight)) if bias is None else bias
         if kernel == PANELS:

@@ -1,26 +1,22 @@
-"""Joins a convolution or a linear layer with the steps that follow it, in a small block.
+"""Joins a convolution or a linear layer with the steps that follow it, in a block with wiring."""
 
-torch.fx shows which value goes where. It traces small blocks only, so the rest of the network stays
-the Python that its author wrote, with its hooks and its chances to pause.
-"""
-
-import functools
-import inspect
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.nn import functional
 
-from .convolution import is_convolution, is_foldable
-from .copies import Snapshot, is_opaque
+from .convolution import Convolution, is_convolution, is_foldable
 from .derived import may_replace
-from .projection import has_hooks, is_linear
+from .layouts import to_channels_last, to_usual_layout
+from .pausing import is_pausing, pause
+from .projection import Projection, is_linear
+from .twins import class_forward
+from .wiring import Step, Wiring
 
-_MOST_LAYERS = 4  # A bottleneck block with its shortcut has this many.
-_READERS = (nn.Conv2d, nn.BatchNorm2d, nn.AvgPool2d, nn.MaxPool2d, nn.Identity, nn.Linear)
 _ACTIVATIONS: dict[Any, str] = {
     functional.relu: "relu",
     torch.relu: "relu",
@@ -29,156 +25,141 @@ _ACTIVATIONS: dict[Any, str] = {
 
 
 class Chain(NamedTuple):
-    """Steps of which each feeds only the next."""
+    """What one operator does: a layer, its batch norm, a sum with a shortcut, and an activation."""
 
-    nodes: list[fx.Node]
-    layers: tuple[Any, ...]  # The convolution or linear layer, and its batch norm.
-    shortcut: Any = None
+    layers: tuple[Any, ...]
+    has_shortcut: bool = False
     activation: str = ""
 
 
-class FusedForward:
-    """The `forward` of a block. It leaves to the block's own whatever the trace has not seen."""
+class FusedBlock:
+    """The operator of a block. It runs the block's own code whenever the wiring does not hold.
 
-    def __init__(self, block: nn.Module, fused: fx.GraphModule) -> None:
-        self.block, self.fused = block, fused
-        self._inner = [each for each in block.modules() if each is not block]
-        self._arguments = sum(node.op == "placeholder" for node in fused.graph.nodes)
+    Images are channels-last between its steps only, so the author's code never meets that layout.
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        as_traced = len(args) == self._arguments and not kwargs and all(map(may_replace, args))
-        if as_traced and not any(each.training or has_hooks(each) for each in self._inner):
-            return self.fused.forward(*args)
-        return type(self.block).forward(self.block, *args, **kwargs)
+    Args:
+        replace: Makes the one operator for a chain, or declines.
+        channels_last: Whether its convolutions and pools are to work in that layout.
+    """
 
+    def __init__(
+        self, wiring: Wiring, replace: Callable[[Chain], Any], channels_last: bool
+    ) -> None:
+        self._wiring = wiring
+        steps = _fused_steps(wiring, replace)
+        places = {step: place for place, step in enumerate([*wiring.inputs, *steps])}
+        last_reader = {each: step for step, new in steps.items() for each in new.inputs}
+        last_reader.pop(wiring.output, None)
+        # For each step: its action, the places of its inputs, and those that it may then free.
+        self._program = [
+            (
+                new.action,
+                [places[each] for each in new.inputs],
+                [places[each] for each in new.inputs if last_reader.get(each) is step],
+            )
+            for step, new in steps.items()
+        ]
+        self._output = places[wiring.output]
+        actions = [each.action for each in steps.values()]
+        self.operators = [each for each in actions if isinstance(each, Projection | Convolution)]
+        self._convolutions = [each.layers[0] for each in actions if isinstance(each, Convolution)]
+        pools = channels_last and any(type(each) is nn.MaxPool2d for each in actions)
+        self.changes_layout = bool(self._convolutions) or pools
+        # The caller must still see a write to its tensor, so such an input cannot be copied.
+        written = {each.inputs[0] for each in wiring.steps if _writes_in_place(each)}
+        self._copies_inputs = self.changes_layout and not {*written, wiring.output} & {
+            *wiring.inputs
+        }
 
-def is_small_block(module: nn.Module) -> bool:
-    layers = sum(is_linear(each) or is_convolution(each) for each in module.modules())
-    is_callable = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-    return is_callable and bool(module._modules) and 0 < layers <= _MOST_LAYERS
+    def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not self.applies_to(block, args):
+            return class_forward(block, *args, **kwargs)
+        return self.run(*args, pauses=is_pausing(block.forward))
 
+    def applies_to(self, block: nn.Module, args: tuple[Any, ...]) -> bool:
+        if len(args) != len(self._wiring.inputs) or not all(map(may_replace, args)):
+            return False
+        if any(each.dtype != args[0].dtype for each in args[1:]):
+            return False
+        return self._wiring.holds_for(block) and (not self.changes_layout or self._has_layout(args))
 
-def fuse(module: nn.Module, replace: Callable[[Chain], nn.Module | None]) -> None:
-    """Gives each block that gains by it a fused `forward`. `replace` makes the one operator for a
-    chain, or declines."""
-    if is_opaque(module):
-        return
-    graph = _trace(module) if is_small_block(module) else None
-    if graph is None:
-        for child in module.children():
-            fuse(child, replace)
-        return
-    fused, is_changed = fx.GraphModule(module, graph), False
-    for node in list(fused.graph.nodes):
-        chain = _chain_from(node, fused)
-        if chain and (replacement := replace(chain)):
-            fused.add_module(f"fused_{node.name}", replacement)
-            arguments = (node.args[0], *([] if chain.shortcut is None else [chain.shortcut]))
-            with fused.graph.inserting_after(chain.nodes[-1]):
-                joined = fused.graph.call_module(f"fused_{node.name}", arguments)
-            chain.nodes[-1].replace_all_uses_with(joined)
-            for each in reversed(chain.nodes):
-                fused.graph.erase_node(each)
-            is_changed = True
-    if is_changed:
-        fused.recompile()
-        vars(module)["forward"] = FusedForward(module, fused)
+    def _has_layout(self, args: tuple[torch.Tensor, ...]) -> bool:
+        """Whether the block's own code would give its result the layout of its input."""
+        if all(each.is_contiguous(memory_format=torch.channels_last) for each in args):
+            return True
+        weights = [each.weight for each in self._convolutions]
+        return all(each.is_contiguous() for each in (*args, *weights))
 
-
-class _Value(fx.Proxy):
-    """torch.fx's own would record `x += y` as `x = x + y`, which leaves the caller's `x` alone."""
-
-    def _in_place(self, function: Any, other: Any) -> Any:
-        return self.tracer.create_proxy("call_function", function, (self, other), {})
-
-    __iadd__ = functools.partialmethod(_in_place, operator.iadd)
-    __isub__ = functools.partialmethod(_in_place, operator.isub)
-    __imul__ = functools.partialmethod(_in_place, operator.imul)
-    __itruediv__ = functools.partialmethod(_in_place, operator.itruediv)
-    __ifloordiv__ = functools.partialmethod(_in_place, operator.ifloordiv)
-    __imod__ = functools.partialmethod(_in_place, operator.imod)
-    __ipow__ = functools.partialmethod(_in_place, operator.ipow)
-    __iand__ = functools.partialmethod(_in_place, operator.iand)
-    __ior__ = functools.partialmethod(_in_place, operator.ior)
-    __ixor__ = functools.partialmethod(_in_place, operator.ixor)
-
-
-class _Tracer(fx.Tracer):
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Value(node, self)
-
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return is_linear(module) or is_opaque(module) or super().is_leaf_module(module, name)
-
-
-def _trace(block: nn.Module) -> fx.Graph | None:
-    """None if a trace would fix an optional argument, a hook, a weight or a setting for good."""
-    parameters = inspect.signature(block.forward).parameters.values()
-    if any(p.default is not p.empty or p.kind is not p.POSITIONAL_OR_KEYWORD for p in parameters):
-        return None
-    if any(map(has_hooks, block.modules())):
-        return None
-    before = Snapshot(block)
-    try:
-        graph = _Tracer().trace(block)
-    except Exception:  # Its steps depend on the data.
-        graph = None
-    keeps_values = before.restore()
-    if graph is None or keeps_values or any(node.op == "get_attr" for node in graph.nodes):
-        return None
-    return graph
+    def run(self, *args: torch.Tensor, pauses: bool = False) -> Any:
+        values: list[Any] = list(map(to_channels_last, args) if self._copies_inputs else args)
+        for action, inputs, spent in self._program:
+            if pauses:
+                pause()
+            arguments = [values[each] for each in inputs]
+            is_layer = isinstance(action, nn.Module)
+            values.append(class_forward(action, *arguments) if is_layer else action(*arguments))
+            del arguments
+            for each in spent:
+                values[each] = None
+        result = values[self._output]
+        return (
+            to_usual_layout(result) if self.changes_layout and args[0].is_contiguous() else result
+        )
 
 
-def _chain_from(first: fx.Node, block: nn.Module) -> Chain | None:
-    def called(node: fx.Node | None) -> Any:
-        is_module = node is not None and node.op == "call_module" and len(node.args) == 1
-        return block.get_submodule(str(node.target)) if node and is_module else None
+def _fused_steps(wiring: Wiring, replace: Callable[[Chain], Any]) -> dict[Step, Step]:
+    """The steps that remain, in order, each with what runs in its place."""
+    readers: dict[Step, list[Step | None]] = defaultdict(list, {wiring.output: [None]})
+    for reader in wiring.steps:
+        for each in reader.inputs:
+            readers[each].append(reader)
+    steps, taken = {step: step for step in wiring.steps}, set[Step]()
 
-    def following() -> fx.Node | None:
-        """The chain runs in the place of its last step. So it ends before any other step that
+    def following(step: Step) -> Step | None:
+        """A chain runs in the place of its last step. So it ends before any other step that
         might write to its input."""
-        if len(nodes[-1].users) != 1:
+        if len(readers[step]) != 1 or (reader := readers[step][0]) is None or reader in taken:
             return None
-        (user,), between = nodes[-1].users, nodes[-1].next
-        while between is not user and type(called(between)) in _READERS:
-            between = between.next
-        return user if between is user else None
+        between = wiring.steps[wiring.steps.index(step) + 1 : wiring.steps.index(reader)]
+        return None if any(map(_writes_in_place, between)) else reader
 
-    layer = called(first)
-    if first._erased or not (layer and (is_linear(layer) or is_convolution(layer))):
-        return None
-    nodes, layers, shortcut = [first], [layer], None
-    while step := following():
-        module = called(step)
-        if isinstance(module, nn.Identity):
-            nodes.append(step)
-        elif is_linear(layer) or shortcut is not None:
-            break
-        elif module and is_foldable(module):
-            nodes.append(step)
-            layers.append(module)
-        elif _adds_shortcut(step, nodes[-1]):
-            (shortcut,) = (each for each in step.all_input_nodes if each is not nodes[-1])
-            nodes.append(step)
-        else:
-            break
-    activation = _activation(step, called(step)) if step else ""
-    if step and activation:
-        nodes.append(step)
-    return Chain(nodes, tuple(layers), shortcut, activation) if nodes[1:] else None
+    for first in wiring.steps:
+        if not (is_linear(first.action) or is_convolution(first.action)):
+            continue
+        members, layers, inputs = [first], [first.action], first.inputs
+        step = following(first)
+        if is_convolution(first.action):
+            if step and is_foldable(step.action):
+                members.append(step)
+                layers.append(step.action)
+                step = following(step)
+            if step and _adds_shortcut(step, members[-1]):
+                inputs += tuple(each for each in step.inputs if each is not members[-1])
+                members.append(step)
+                step = following(step)
+        activation = _activation(step.action) if step else ""
+        if step and activation:
+            members.append(step)
+        if fused := replace(Chain(tuple(layers), len(inputs) > 1, activation)):
+            taken.update(members)
+            steps[members[-1]] = Step(fused, inputs)
+            for each in members[:-1]:
+                del steps[each]
+    return steps
 
 
-def _adds_shortcut(step: fx.Node, value: fx.Node) -> bool:
+def _writes_in_place(step: Step) -> bool:
+    return step.action is operator.iadd or getattr(step.action, "inplace", False)
+
+
+def _adds_shortcut(step: Step, value: Step) -> bool:
     """The sum may overwrite the chain's own value, but not the shortcut."""
-    is_own = step.target is operator.iadd and step.args[0] is value
-    is_sum = is_own or step.target in (operator.add, torch.add)
-    return is_sum and not step.kwargs and len(step.all_input_nodes) == 2
+    return step.action is operator.add or (step.action is operator.iadd and step.inputs[0] is value)
 
 
-def _activation(node: fx.Node, module: nn.Module | None) -> str:
-    if type(module) is nn.ReLU:
+def _activation(action: Any) -> str:
+    if type(action) is nn.ReLU:
         return "relu"
-    if type(module) is nn.GELU:
-        return "gelu" if module.approximate == "none" else ""
-    is_plain = len(node.args) == 1 and node.kwargs.keys() <= {"inplace"}
-    return _ACTIVATIONS.get(node.target, "") if node.op == "call_function" and is_plain else ""
+    if type(action) is nn.GELU:
+        return "gelu" if action.approximate == "none" else ""
+    return _ACTIVATIONS.get(action, "")

@@ -1,18 +1,15 @@
 """`tb.interruptible`: gives the scheduler a chance to pause a call before each layer."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from .._current import current
 from .._log import log
+from .pausing import is_pausing, pausing
+from .twins import Twin, is_compiled, is_open, twin_of
 
 Module = TypeVar("Module", bound=nn.Module)
-
-_is_compiling = torch.compiler.is_compiling
 
 
 def interruptible(net: Module) -> Module:
@@ -40,40 +37,25 @@ def interruptible(net: Module) -> Module:
     return net
 
 
-def is_compiled(module: nn.Module) -> bool:
-    compiled = hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None)
-    return bool(compiled) or isinstance(module, torch.jit.ScriptModule)
-
-
-def mark_layers(module: nn.Module, is_listed: bool = False) -> None:
-    """Marks the innermost modules. It also marks the members of lists and the modules with a
-    `forward` of their own, whose fused code may call none of those."""
+def mark_layers(module: Any, is_listed: bool = False) -> None:
+    """Marks the innermost modules. It also marks the members of lists and the modules with an
+    operator or a `forward` of their own, whose code may call none of those."""
     if is_compiled(module) or isinstance(module, nn.Dropout | nn.Identity):
         return
-    children = list(module.children())
-    if (is_listed or not children or "forward" in vars(module)) and not is_marked(module):
-        # A forward hook would do the same, but it costs more and turns off torch's fused layers.
-        vars(module)["forward"] = pausing(module.forward)
-    if hasattr(without_pause(module.forward), "is_compiled_block"):
-        return  # A change to its parts would make its compiled code invalid.
-    for child in children:
-        mark_layers(child, isinstance(module, nn.ModuleList | nn.Sequential))
+    is_twin = isinstance(module, Twin)
+    operator = module._tb_operator if is_twin else None
+    if is_listed or operator or not module._modules or "forward" in vars(module):
+        if is_twin:
+            module._tb_pauses = True
+        elif not is_marked(module):
+            # A hook would do the same, but it costs more and turns off torch's fused layers.
+            vars(module)["forward"] = pausing(module.forward)
+    for name, child in list(module._modules.items()):
+        if child is not None:
+            if is_twin and is_open(child):  # The mark goes on a twin, and spares the original.
+                module._tb_parts[name] = twin_of(child, None, {})
+            mark_layers(module._modules[name], isinstance(module, nn.ModuleList | nn.Sequential))
 
 
 def is_marked(module: nn.Module) -> bool:
-    return getattr(module.forward, "func", None) is _forward_after_pause
-
-
-def pausing(forward: Callable[..., Any]) -> Callable[..., Any]:
-    paused = functools.partial(_forward_after_pause, forward)
-    return functools.update_wrapper(paused, forward, updated=())
-
-
-def without_pause(forward: Any) -> Any:
-    return forward.args[0] if getattr(forward, "func", None) is _forward_after_pause else forward
-
-
-def _forward_after_pause(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_compiling() and (call := current.call) and call.pauses:
-        call.pauses.between_layers()
-    return forward(*args, **kwargs)
+    return is_pausing(module.forward)

@@ -1,10 +1,10 @@
 """Runs a Hugging Face network on a right-padded batch, and computes on the real tokens only.
 
-Each call gets its own shallow copy of the few modules that behave differently, and of the modules
-that hold them. Weights, hooks and all other modules are the network's own. The network is never
-changed and calls share no state, so they may overlap in any way.
+Each call gets its own twins of the few modules that behave differently, and of the modules that
+hold them. The network is never patched and calls share no state, so they may overlap in any way.
 """
 
+import functools
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from .attention import PackedMask, RowAttention
-from .copies import Forward, holds_only_buffers, shallow_copy, with_forward
 from .packing import Packing, UnsupportedError, similar_lengths
+from .rotary import private_tables
+from .twins import Forward, overlay
 
 # A module's results are held twice while they are unpacked, so they are made in pieces.
 _SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 16 << 20, 256 << 20
@@ -26,9 +27,14 @@ class Method:
     """How one network leaves out its padding. The self-check finds it.
 
     Attributes:
-        packs_layers: Whether whole layers, with their attention, run on rows laid end to end.
+        layers: The paths of the layers that run whole, with their attention, on packed rows.
+        embeddings: The paths of the modules that embed the tokens for them.
         token_wise: The modules that treat each token by itself, and so can always run that way.
             It maps the path of each to the bytes that it returns for a token.
+        reason_for_padding: Why no module may get packed tokens, if none may.
+        reason_to_run_apart: Why rows of different lengths may not share a call, if they may not.
+        mixes_rows: Whether even rows of one length may not share a call.
+        rescaling_tables: The paths of the rotary tables that a long row makes rebuild themselves.
         token_outputs: The names of the outputs that have a value for each token.
         makes_cache: Whether the network makes a key-value cache unless it is told not to.
         shared_length: A row that reaches beyond this position changes its neighbours, as under
@@ -38,8 +44,13 @@ class Method:
         host_attention: Whether attention on the CPU uses the library's kernel, and not torch's.
     """
 
-    packs_layers: bool = False
+    layers: tuple[str, ...] = ()
+    embeddings: tuple[str, ...] = ()
     token_wise: Mapping[str, int] = field(default_factory=dict)
+    reason_for_padding: str = ""
+    reason_to_run_apart: str = ""
+    mixes_rows: bool = False
+    rescaling_tables: tuple[str, ...] = ()
     token_outputs: frozenset[str] = frozenset()
     makes_cache: bool = False
     shared_length: int = sys.maxsize
@@ -47,23 +58,13 @@ class Method:
     most_tokens: int = sys.maxsize
     host_attention: bool = False
 
+    @property
+    def packs_layers(self) -> bool:
+        return bool(self.layers)
 
-def layer_stacks(module: nn.Module) -> list[nn.ModuleList]:
-    """The outermost lists of modules."""
-    if isinstance(module, nn.ModuleList):
-        return [module] if len(module) else []
-    return [found for child in module.children() for found in layer_stacks(child)]
-
-
-def with_private_tables(module: Any) -> Any:
-    """The module, with copies of the tables that a long row makes rebuild themselves. Otherwise
-    one call would leave its table to the next."""
-    if module is None or not (module._modules or module._buffers):
-        return module
-    copy = shallow_copy(module)
-    vars(copy)["_modules"] = {k: with_private_tables(each) for k, each in module._modules.items()}
-    vars(copy)["_buffers"] = dict(module._buffers)
-    return copy
+    @property
+    def packs(self) -> bool:
+        return bool(self.layers or self.token_wise)
 
 
 class PackedCall:
@@ -88,33 +89,20 @@ class PackedCall:
         self._has_packed = False
 
     def run(self, net: nn.Module, arguments: dict[str, Any]) -> Any:
-        output = self._adapt(net, "").forward(**arguments)
-        if not (self._attentions if self._method.packs_layers else self._has_packed):
+        method, replacements = self._method, private_tables(net, self._method.rescaling_tables)
+        for path, token_bytes in method.token_wise.items():
+            replacements[path] = functools.partial(self._token_wise, token_bytes)
+        for path in method.embeddings if self._packing.places.is_cpu else ():
+            replacements[path] = self._embed
+        for path in method.layers:
+            unpack = self._hidden_states or path == method.layers[-1]
+            replacements[path] = functools.partial(self._layer, unpack)
+        output = overlay(net, replacements).forward(**arguments)
+        if not (self._attentions if method.packs_layers else self._has_packed):
             raise UnsupportedError("its layers cannot be reached, as when it is compiled")
         return output
 
-    def _adapt(self, module: Any, path: str) -> Any:
-        """The module as this call needs it."""
-        if token_bytes := self._method.token_wise.get(path):
-            return with_forward(module, self._token_wise, token_bytes)
-        if module is None or not module._modules:
-            return with_private_tables(module) if module and holds_only_buffers(module) else module
-        packs_layers, prefix = self._method.packs_layers, f"{path}." if path else ""
-        if packs_layers and path.rpartition(".")[2] == "embeddings":
-            return with_forward(module, self._embed) if self._packing.places.is_cpu else module
-        if packs_layers and isinstance(module, nn.ModuleList):
-            last = len(module) - 1
-            children = {
-                key: with_forward(layer, self._layer, self._hidden_states or index == last)
-                for index, (key, layer) in enumerate(module._modules.items())
-            }
-        else:
-            children = {k: self._adapt(child, prefix + k) for k, child in module._modules.items()}
-        copy = shallow_copy(module)
-        vars(copy)["_modules"] = children
-        return copy
-
-    def _layer(self, forward: Forward, unpack: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _layer(self, unpack: bool, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         packing = self._packing
         if not args or not isinstance(args[0], torch.Tensor) or args[0].ndim != 3:
             raise UnsupportedError("its layers do not take a vector for each token")
@@ -154,7 +142,7 @@ class PackedCall:
             return tensor[packing.columns]
         raise UnsupportedError("its layers take a tensor that is neither a mask nor per token")
 
-    def _token_wise(self, forward: Forward, token_bytes: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _token_wise(self, token_bytes: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         packing = self._packing
         if kwargs or not packing.are_vectors(args):
             return forward(*args, **kwargs)

@@ -1,15 +1,17 @@
 """Takes the padded arguments of a Hugging Face network, and returns its padded outputs."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .packed_network import Method, PackedCall, with_private_tables
+from .packed_network import Method, PackedCall
 from .packing import Alignment, Packing, UnsupportedError, similar_lengths, zeros
+from .rotary import private_tables
+from .twins import overlay
 
 # The arguments that have a value for each token, and the number of axes of each.
 _PER_TOKEN = {"input_ids": 2, "inputs_embeds": 3, "token_type_ids": 2, "position_ids": 2}
@@ -52,11 +54,15 @@ def without_mask(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments if has_positions else arguments | {"attention_mask": None}
 
 
-def run_without_padding(net: Any, arguments: dict[str, Any], method: Method) -> Any:
+def run_without_padding(
+    net: Any, arguments: dict[str, Any], method: Method, hooked: Sequence[str] = ()
+) -> Any:
     """The network's outputs, as a `ModelOutput`, for a batch that has real tokens.
 
-    The arguments are given by name, and `require_supported` has accepted them.
+    The arguments are given by name, and `require_supported` has accepted them. `hooked` holds
+    the paths of modules with hooks, which run as twins so that `current` hears what those return.
     """
+    net = overlay(net, dict.fromkeys(hooked)) if hooked else net
     mask = arguments["attention_mask"]
     tokens = arguments.get("input_ids")
     device = (arguments.get("inputs_embeds", mask) if tokens is None else tokens).device
@@ -69,8 +75,9 @@ def run_without_padding(net: Any, arguments: dict[str, Any], method: Method) -> 
     aligned |= {"attention_mask": alignment.mask.to(mask.dtype), "return_dict": True}
     if method.makes_cache:
         aligned["use_cache"] = False
-    pad = getattr(net.config, "pad_token_id", None)
-    if tokens is not None and isinstance(pad, int) and 0 <= pad < net.config.vocab_size:
+    pad: Any = getattr(net.config, "pad_token_id", None)
+    is_token = isinstance(pad, int) and 0 <= pad < getattr(net.config, "vocab_size", 0)
+    if tokens is not None and is_token and (method.packs or method.makes_cache):
         # A decoder's sequence head finds a row's last token by this id, and not by the mask.
         aligned["input_ids"] = aligned["input_ids"].where(alignment.mask, pad)
     lengths = reaches = alignment.lengths
@@ -79,7 +86,8 @@ def run_without_padding(net: Any, arguments: dict[str, Any], method: Method) -> 
         reaches = aligned["position_ids"].amax(1).cpu().numpy() + 1
 
     groups = list(_groups(lengths, reaches, method, device.type == "cpu"))
-    if len(groups) == 1 and mask.shape[1] <= method.shared_length:
+    is_whole = len(groups) == 1 and not method.reason_to_run_apart
+    if is_whole and mask.shape[1] <= method.shared_length:
         output = _run_group(net, aligned, lengths, method)
     else:
         output = _run_groups(net, aligned, lengths, groups, method)
@@ -96,11 +104,15 @@ def _groups(
 ) -> Iterator[list[int]]:
     """The rows of each call of the network. Most often one call takes them all."""
     order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-    is_long = reaches[order] > method.shared_length
+    if method.mixes_rows:
+        yield from ([row] for row in order.tolist())
+        return
+    is_long = (reaches[order] > method.shared_length) | bool(method.reason_to_run_apart)
     long, shared = order[is_long].tolist(), order[~is_long].tolist()
-    yield from (list(rows) for _, rows in itertools.groupby(long, reaches.__getitem__))
+    alike = itertools.groupby(long, lambda row: (reaches[row], lengths[row]))
+    yield from (list(rows) for _, rows in alike)
     # Where attention keeps its padding, a CPU gains by running long and short rows apart.
-    apart = on_host and not method.packs_layers
+    apart = on_host and shared and method.packs and not method.packs_layers
     for span in similar_lengths(lengths[shared].tolist()) if apart else [slice(None)]:
         group: list[int] = []
         tokens = 0
@@ -116,8 +128,10 @@ def _groups(
 
 def _run_group(net: Any, arguments: dict[str, Any], lengths: NDArray[Any], method: Method) -> Any:
     mask = arguments["attention_mask"]
-    if lengths.min() == mask.shape[1]:
-        return with_private_tables(net).forward(**without_mask(arguments))
+    is_full = lengths.min() == mask.shape[1]
+    if is_full or not method.packs:
+        twin = overlay(net, private_tables(net, method.rescaling_tables))
+        return twin.forward(**without_mask(arguments) if is_full else arguments)
     hidden_states = setting(net, arguments, "output_hidden_states") not in (None, False)
     packing = Packing(lengths, mask.shape[1], mask.device)
     return PackedCall(method, packing, hidden_states).run(net, arguments)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
 from .. import _layers
 
 _OUTPUTS, _HALF_SIZE_OUTPUTS = 64, 32  # In one panel.
+_ROWS_AT_ONCE = 256
 
 
 def suits_panels(weight: torch.Tensor) -> bool:
@@ -19,8 +19,8 @@ def has_zero_halves(weight: torch.Tensor) -> bool:
     """It holds for a network that was saved in BF16, and loaded in FP32."""
     if not suits_panels(weight):
         return False
-    bits = weight.detach().numpy().view(np.uint32)
-    return not (bits.flat[:16] & 0xFFFF).any() and not np.bitwise_or.reduce(bits, None) & 0xFFFF
+    bits = weight.detach().view(torch.int32)  # NumPy's view would count as a write to the weight.
+    return not any((each & 0xFFFF).any() for each in bits.split(_ROWS_AT_ONCE))
 
 
 def to_panels(weight: torch.Tensor, lanes: int = 16) -> torch.Tensor:

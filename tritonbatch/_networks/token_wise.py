@@ -1,14 +1,16 @@
 """Finds the modules that treat each token by itself, by trying them on packed tokens."""
 
+import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from .comparing import is_close
-from .copies import Forward, shallow_copy, with_forward
 from .packing import Packing
+from .twins import Forward, is_compiled, overlay
 from .watching import Watcher
 
 _Call = tuple[tuple[Any, ...], dict[str, Any], Any]  # Arguments, keyword arguments and result.
@@ -21,23 +23,22 @@ def find_token_wise(net: nn.Module, arguments: dict[str, Any], packing: Packing)
     """
     calls: dict[str, list[_Call]] = defaultdict(list)
 
-    def record(forward: Forward, path: str, /, *args: Any, **kwargs: Any) -> Any:
+    def record(path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         given = tuple(map(_saved, args))
         result = forward(*args, **kwargs)
         calls[path].append((given, kwargs, _saved(result)))
         return result
 
-    def recording(module: Any, path: str) -> Any:
-        if module is None or not any(each.ndim > 1 for each in module.parameters()):
-            return module
-        copy = shallow_copy(module)
-        vars(copy)["_modules"] = {
-            name: recording(child, f"{path}.{name}" if path else name)
-            for name, child in module._modules.items()
-        }
-        return with_forward(copy, record, path)
+    def paths(module: Any, prefix: str) -> Iterator[str]:
+        for name, child in module._modules.items():
+            if child is None or is_compiled(child):
+                continue
+            if any(each.ndim > 1 for each in child.parameters()):
+                yield prefix + name
+                yield from paths(child, f"{prefix}{name}.")
 
-    recording(net, "").forward(**arguments)
+    recorders = {path: functools.partial(record, path) for path in paths(net, "")}
+    overlay(net, recorders).forward(**arguments)
     found: dict[str, int] = {}
     for path, module in net.named_modules(remove_duplicate=False):
         if any(path.startswith(f"{outer}.") for outer in found):

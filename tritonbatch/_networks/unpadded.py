@@ -1,8 +1,7 @@
 """`tb.unpadded`: decides for each call whether the network can leave out the padding."""
 
-import inspect
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,12 +9,13 @@ from torch import nn
 
 from .._current import current
 from .._log import log
-from .copies import wrapper_of
 from .packed_network import Method
 from .packing import UnsupportedError
 from .padded_call import require_supported, run_without_padding, setting, without_mask
 from .self_check import agrees_with_last_row, self_check
+from .twins import Twin, class_forward, is_opaque, original_of, twin_of
 from .varlen import autocast_type, for_ragged_shapes
+from .verdicts import Verdicts
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -27,29 +27,31 @@ def unpadded(net: Module) -> Module:
         self.net = tb.unpadded(AutoModel.from_pretrained(NAME))
 
     Each real position gets the value that it has when its row runs alone. Padded positions hold
-    finite values that mean nothing. Where an architecture or an argument is not supported, the
-    original runs, and the reason is logged once.
+    finite values that mean nothing. Where an architecture reads its padding, rows of different
+    lengths run apart. The reason for any slower way is logged once.
 
     Positions are counted over a row's real tokens, unless you pass `position_ids`. On a GPU, each
     layer makes one call of torch's variable-length attention. Where torch has none, attention keeps
     its padding. A language model's logits keep their padded shape, and on the CPU the padded ones
     take no memory until they are written.
 
-    The result is of the class of `net` and shares its weights. `net` itself is not changed.
+    The result is an instance of the class of `net` with the very same attributes, so a change to
+    either is a change to both. `net` itself runs as it did before.
     """
     if not isinstance(net, nn.Module):
         raise TypeError(f"tb.unpadded got a {type(net).__name__}, expected a torch.nn.Module")
-    if wrapped_network(net) is not None:
+    if isinstance(net, Twin):
         return net
     try:
-        forward = UnpaddedForward(net)
+        if is_opaque(net):
+            raise UnsupportedError("it is compiled, scripted or patched")
+        verdicts = Verdicts(net)
     except UnsupportedError as error:
-        _warn(net, str(error))
+        log.warning(f"tb.unpadded: {type(net).__name__} runs with its padding, because {error}")
         return net
-    if isinstance(problem := forward.method({}), str):
-        forward.warn_once(problem)
-    wrapper: Module = forward.wrapper()
-    return wrapper
+    verdicts.report(verdicts.method({}))
+    twin: Module = twin_of(net, Unpadded(verdicts), {})
+    return twin
 
 
 def could_be_unpadded(module: nn.Module) -> bool:
@@ -58,10 +60,10 @@ def could_be_unpadded(module: nn.Module) -> bool:
     It runs the network on a few short rows, and logs nothing.
     """
     try:
-        is_bare = wrapped_network(module) is None
-        return is_bare and isinstance(UnpaddedForward(module).method({}), Method)
+        method = None if isinstance(module, Twin) else Verdicts(module).method({})
     except UnsupportedError:
         return False
+    return isinstance(method, Method) and method.packs
 
 
 def first_called(kind: type, work: Callable[[], object]) -> nn.Module | None:
@@ -79,105 +81,56 @@ def first_called(kind: type, work: Callable[[], object]) -> nn.Module | None:
 
 def wrapped_network(module: nn.Module) -> nn.Module | None:
     """The network that `tb.unpadded` or `tb.optimized` made this one of, if either did."""
-    return getattr(_own_forward(module), "original", None)
+    return original_of(module) if isinstance(module, Twin) else None
 
 
 def method_of(net: nn.Module) -> Method | str:
-    """The self-check's result for any network. It cannot see into a wrapped one, which knows it."""
-    is_bare = wrapped_network(net) is None
-    return self_check(net, False, False) if is_bare else _own_forward(net).method({})
+    """The self-check's result for any network. One that skips its padding already knows it."""
+    operator = net._tb_operator if isinstance(net, Twin) else None
+    if isinstance(operator, Unpadded):
+        return operator.verdicts.method({})
+    return self_check(original_of(net), False, False)
 
 
-def _own_forward(module: nn.Module) -> Any:
-    return inspect.unwrap(module.forward, stop=lambda each: hasattr(each, "original"))
-
-
-def is_from_transformers(module: nn.Module) -> bool:
-    # A process that has not imported this module holds no Hugging Face network.
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
-
-
-def _warn(net: nn.Module, reason: str) -> None:
-    log.warning("tb.unpadded: %s runs with its padding, because %s", type(net).__name__, reason)
-
-
-class UnpaddedForward:
-    """The `forward` of a wrapped network.
+class Unpadded:
+    """The operator of a text network.
 
     Attributes:
-        original: The network that it wraps.
         host_attention: Whether attention on the CPU uses the library's kernel.
         precision: The type of its matrix products, if that is not the type of its weights.
     """
 
-    def __init__(self, net: Any) -> None:
-        if not is_from_transformers(net):
-            raise UnsupportedError("it is not a model of the transformers library")
-        parameters = inspect.signature(net.forward).parameters
-        if net.main_input_name != "input_ids" or "decoder_input_ids" in parameters:
-            raise UnsupportedError("it is neither a text encoder nor a text decoder")
-        self.original = net
-        self.host_attention = False
-        self.precision: torch.dtype | None = None
-        *_, self._weighted = (m for m in net.modules() if m._parameters.get("weight") is not None)
-        self._positional = [
-            name
-            for name, parameter in parameters.items()
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-        ]
-        self.methods: dict[tuple[object, ...], Method | str] = {}
-        self._warnings: dict[str, object] = {}
+    runs_outside_graphs = True  # Its steps depend on each mask, so no graph would fit.
 
-    @property
-    def __wrapped__(self) -> Any:
-        """`generate` reads the signature of `forward`, which `inspect` finds through this."""
-        return self.original.forward
+    def __init__(
+        self, verdicts: Verdicts, host_attention: bool = False, precision: torch.dtype | None = None
+    ) -> None:
+        self.verdicts, self.host_attention, self.precision = verdicts, host_attention, precision
 
-    def wrapper(self) -> Any:
-        return wrapper_of(self.original, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # Its steps depend on each mask, so no graph would fit.
-            return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        arguments = dict(zip(self._positional, args, strict=False)) | kwargs
-        mask = arguments.get("attention_mask")
+    def __call__(self, net: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self.verdicts.positional, args, strict=False)) | kwargs
         # The network's own error is the best answer to surplus or repeated arguments.
-        if mask is not None and len(arguments) == len(args) + len(kwargs):
-            try:
-                method = self._accept(arguments)
-                with for_ragged_shapes(mask.device):
-                    return self._run(arguments, method)
-            except UnsupportedError as error:
-                self.warn_once(str(error))
-        return self.original.forward(*args, **kwargs)
+        if len(arguments) == len(args) + len(kwargs):
+            mask = arguments.get("attention_mask")
+            if mask is None and self.verdicts.mixes_rows:
+                mask = arguments["attention_mask"] = _full_mask(arguments)
+            if mask is not None:
+                try:
+                    method = self._accept(net, arguments)
+                    with for_ragged_shapes(mask.device):
+                        return self._run(net, arguments, method)
+                except UnsupportedError as error:
+                    self.verdicts.report(str(error))
+        return class_forward(net, *args, **kwargs)
 
-    def method(self, arguments: dict[str, Any]) -> Method | str:
-        """The self-check's result. It is repeated for a new device, type or kind of call."""
-        weight = self._weighted.weight
-        hidden_states = bool(setting(self.original, arguments, "output_hidden_states"))
-        embedded = arguments.get("inputs_embeds") is not None
-        key = (weight.device, weight.dtype, hidden_states, embedded)
-        if key not in self.methods:
-            self.methods[key] = self_check(self.original, hidden_states, embedded)
-        return self.methods[key]
-
-    def warn_once(self, reason: str) -> None:
-        if current.plain:  # The call is one of the library's own trials.
-            return
-        token = object()
-        if self._warnings.setdefault(reason, token) is token:  # This is atomic among threads.
-            _warn(self.original, reason)
-
-    def _accept(self, arguments: dict[str, Any]) -> Method:
-        """Raises `UnsupportedError` if this call has to compute its padding."""
-        net = self.original
-        if self._weighted.training:
+    def _accept(self, net: Any, arguments: dict[str, Any]) -> Method:
+        """Raises `UnsupportedError` if this call has to run as the original does."""
+        if net.training:
             raise UnsupportedError("it is in training mode. Call eval() on it")
         require_supported(arguments)
         if setting(net, arguments, "output_attentions"):
             raise UnsupportedError("the argument output_attentions is not supported")
-        method = self.method(arguments)
+        method = self.verdicts.method(arguments)
         if isinstance(method, str):
             raise UnsupportedError(method)
         if (
@@ -189,24 +142,38 @@ class UnpaddedForward:
             raise UnsupportedError(
                 "the hidden states follow the cache in its tuple. Pass use_cache=False"
             )
+        self.verdicts.report(method)
         method.host_attention = self.host_attention
         return method
 
-    def _run(self, arguments: dict[str, Any], method: Method) -> Any:
-        net, mask = self.original, arguments["attention_mask"]
+    def _run(self, net: Any, arguments: dict[str, Any], method: Method) -> Any:
+        mask = arguments["attention_mask"]
         if current.call:  # The planner need not cut a batch to avoid padding that costs nothing.
-            current.call.skipped_padding = method.packs_layers or mask.is_cpu
+            is_free = method.packs_layers or (method.packs and mask.is_cpu)
+            current.call.skipped_padding = is_free or bool(method.reason_to_run_apart)
         tokens = int(torch.count_nonzero(mask))
         if not tokens:
-            return net.forward(**arguments)
+            return class_forward(net, **arguments)
         rows, width = mask.shape
-        shares_positions = rows == 1 or arguments.get("position_ids") is None
-        if tokens == rows * width and width <= method.shared_length and shares_positions:
-            return net.forward(**without_mask(arguments))
+        may_share = rows == 1 or (arguments.get("position_ids") is None and not method.mixes_rows)
+        if tokens == rows * width and width <= method.shared_length and may_share:
+            return class_forward(net, **without_mask(arguments) if method.packs else arguments)
+        if method.packs:
+            output = self._run_packed(net, arguments, method, tokens)
+        else:
+            output = self._run_unpacked(net, arguments, method)
+        return output.to_tuple() if setting(net, arguments, "return_dict") is False else output
 
-        output = run_without_padding(net, arguments, method)
+    def _run_packed(self, net: Any, arguments: dict[str, Any], method: Method, tokens: int) -> Any:
+        mask = arguments["attention_mask"]
+        try:
+            output = run_without_padding(net, arguments, method)
+        except UnsupportedError as error:  # These rows have shown what the self-check's did not.
+            apart = replace(method, layers=(), token_wise={}, reason_to_run_apart=str(error))
+            self.verdicts.report(apart)
+            return run_without_padding(net, arguments, apart)
         if method.checked_tokens < tokens <= method.most_tokens:
-            precision = autocast_type(mask.device) or self.precision or self._weighted.weight.dtype
+            precision = autocast_type(mask.device) or self.precision or net.dtype
             if not agrees_with_last_row(net, arguments, output, method, precision):
                 method.most_tokens = method.checked_tokens
                 log.warning(
@@ -216,4 +183,25 @@ class UnpaddedForward:
                 output = run_without_padding(net, arguments, method)
             elif mask.count_nonzero(1).min() <= Method.checked_tokens:
                 method.checked_tokens = tokens  # A long row would have had the same fault alone.
-        return output.to_tuple() if setting(net, arguments, "return_dict") is False else output
+        return output
+
+    def _run_unpacked(self, net: Any, arguments: dict[str, Any], method: Method) -> Any:
+        """A hook that only looks is never given made-up input. One that replaces a value may read
+        the padding, so from the call that shows it on, it is a part of the self-check."""
+        before, replacing = current.replacing_hooks, set[int]()
+        current.replacing_hooks = replacing
+        try:
+            output = run_without_padding(net, arguments, method, self.verdicts.hooked_paths())
+        finally:
+            current.replacing_hooks = before
+        if method.reason_to_run_apart or not self.verdicts.add_replacing_hooks(replacing):
+            return output
+        method = self._accept(net, arguments)
+        return run_without_padding(net, arguments, method) if method.reason_to_run_apart else output
+
+
+def _full_mask(arguments: dict[str, Any]) -> torch.Tensor | None:
+    for name in ("input_ids", "inputs_embeds"):
+        if isinstance(tokens := arguments.get(name), torch.Tensor) and tokens.ndim > 1:
+            return tokens.new_ones(tokens.shape[:2], dtype=torch.long)
+    return None

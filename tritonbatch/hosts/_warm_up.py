@@ -84,6 +84,7 @@ def _compiled_within(value: Any, objects_left: int, seen: set[int]) -> Iterator[
         parts = list(value.values() if isinstance(value, dict) else value)
     elif (is_module := isinstance(value, sys.modules["torch"].nn.Module)) or objects_left > 0:
         parts = list(getattr(value, "__dict__", {}).values())
+        parts += [getattr(value, "_tb_warm_up", None)] if is_module else []
         objects_left -= not is_module
     for part in parts:
         yield from _compiled_within(part, objects_left, seen)
