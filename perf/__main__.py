@@ -22,6 +22,7 @@ SECTIONS = (
     "engine",
     "heuristics",
     "decoding",
+    "pairs",
     "minilm",
     "overhead",
     "networks",

@@ -43,6 +43,8 @@ MISTAKES = [
     ("TYPE_INT64", "INT64", 4, "TYPE_INT64", True),
     ("dims: [1]", "dims: []", 5, "dims: [1]", True),
     ("dims: [1]", "dims: [4] reshape { shape: [3] }", 5, "reshape", True),
+    ("dims: [1]", "dims: [2, -1] reshape { shape: [-1, 2] }", 5, "reshape", True),
+    ("dims: [1]", "dims: [6] reshape { shape: [-2, -3] }", 5, "reshape", True),
     ('"python"', "\u201cpython\u201d", 2, "typographic", True),
     ("# input", "// input", 1, "hash", True),
     ("# input", 'name: "other" # input', 1, "of the folder", True),
@@ -529,7 +531,7 @@ def test_joined_and_trimmed_models_are_checked_too(command, tmp_path, kind, valu
     assert (found, "warnings: 0" in text) == (status, True), text
 
 
-def test_a_model_with_no_config_file_is_told_to_write_one(command, tmp_path):
+def test_a_model_with_no_config_file_is_told_what_only_a_file_can_say(tmp_path):
     body = """
     options = tb.Options(arrays="numpy")
     @staticmethod
@@ -542,7 +544,6 @@ def test_a_model_with_no_config_file_is_told_to_write_one(command, tmp_path):
     """
     folder = write_model(tmp_path / "models" / "m", *model_files("x FP32 [1]", "", body))
     (folder / "config.pbtxt").unlink()
-    assert "Write it, since auto_complete_config" in command("check", folder)[1]
     with Server(tmp_path / "models") as server:
         until(lambda: "so write a config.pbtxt" in server.log)
 

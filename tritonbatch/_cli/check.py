@@ -23,6 +23,7 @@ from .tools.workload import own_samples
 
 if TYPE_CHECKING:
     from .._spec.config import ModelConfig
+    from ..testing._pbtxt import ConfigFile, Finding
 
 
 def _share(text: str) -> float:
@@ -58,7 +59,7 @@ class _Check:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.counts = {"ok": 0, "warning": 0, "error": 0}
-        self._seen: set[Path] = set()
+        self._configs: dict[Path, dict[str, Any] | None] = {}  # It is None unless it is valid.
 
     def say(self, verdict: str, text: str, place: str = "") -> None:
         self.counts[verdict] += 1
@@ -71,25 +72,18 @@ class _Check:
         from ..testing import _pbtxt as pbtxt
         from .tools import environment, lint
 
-        self._seen.add(directory.resolve())
-        path = directory / "config.pbtxt"
-        try:
-            file = pbtxt.read_config(directory)
-        except pbtxt.SyntaxProblem as problem:
-            self.say("error", problem.finding.problem, f"{path}:{problem.finding.line}: ")
+        self._configs[directory.resolve()] = None
+        if not (file := self._config_file(directory)):
             return
         findings = lint.lint(file)
-        for line, problem_text, is_error in findings:
-            self.say("error" if is_error else "warning", problem_text, f"{path}:{line or 1}: ")
-        if not findings:
-            self.say("ok", f"{path} is sound")
+        self._report(file, findings)
         if any(each.is_error for each in findings if each not in file.findings):
             return
+        self._configs[directory.resolve()] = file.config
         config = ModelConfig.read(file.config)
-        for name in lint.steps_of(file):
-            step = directory.resolve().parent / name
-            if step not in self._seen:
-                self.model(step, False, cached or config.response_cache)
+        findings += self._steps(file, cached or config.response_cache)
+        if not findings:
+            self.say("ok", f"{file.path if file.text else 'the completed config'} is sound")
         if self.options.config_only or "ensemble_scheduling" in file.config:
             return
         if not lint.is_python(file):
@@ -111,6 +105,58 @@ class _Check:
             self.say(
                 "warning", "the config asks for a GPU. To check it on one, add --device cuda:0"
             )
+
+    def _report(self, file: "ConfigFile", findings: list["Finding"]) -> None:
+        for line, problem, is_error in findings:
+            self.say("error" if is_error else "warning", problem, f"{file.path}:{line or 1}: ")
+
+    def _config_file(self, directory: Path) -> "ConfigFile | None":
+        """The config as Triton completes it. If that is not to be had, this says why."""
+        from ..testing import _pbtxt as pbtxt
+        from ..testing._local import complete_config
+        from .tools.lint import is_whole, may_auto_complete, preferred_sizes
+
+        try:
+            file = pbtxt.read_config(directory, may_be_absent=True)
+        except pbtxt.SyntaxProblem as problem:
+            place = f"{directory / 'config.pbtxt'}:{problem.finding.line}: "
+            self.say("error", problem.finding.problem, place)
+            return None
+        if not may_auto_complete(file) or (self.options.config_only and is_whole(file)):
+            return file
+        if early := list(preferred_sizes(file)):  # Triton checks these before it asks the model.
+            self._report(file, early)
+            return None
+        if self.options.config_only:
+            self._report(file, file.findings)
+            self.say("warning", f"{directory} completes its config in code. Drop --config-only")
+            return None
+        try:
+            file.config = complete_config(directory, file.config)
+        except (Exception, SystemExit) as error:
+            self.say("error", *_explained(error, directory.resolve(), ""))
+            return None
+        return file
+
+    def _steps(self, file: "ConfigFile", cached: bool) -> list["Finding"]:
+        """Checks each step of an ensemble, and then how they are joined."""
+        from ..testing._pbtxt import Finding
+        from .tools.ensemble_lint import lint_ensemble, steps_of
+
+        findings, configs = [], {}
+        for name in steps_of(file):
+            step = (file.path.parent.resolve().parent / name).resolve()
+            try:
+                if step not in self._configs:
+                    self.model(step, False, cached)
+            except ToolError as error:
+                problem = f"step '{name}' cannot be read: {error}"
+                findings.append(Finding(file.line_of("model_name", name), problem))
+            if config := self._configs[step]:
+                configs[name] = config
+        findings += lint_ensemble(file, configs)
+        self._report(file, findings)
+        return findings
 
     def _input(
         self, config: "ModelConfig", directory: Path

@@ -16,6 +16,7 @@ from pathlib import Path
 from .._errors import ToolError
 from .._strategy import FILE_NAME
 from .tools import strategy
+from .tools.checkpoint import TASKS
 from .tools.pretrained import adapt
 
 
@@ -39,6 +40,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="ragged",
         metavar="NAME",
         help="default: %(default)s",
+    )
+    parser.add_argument(
+        "--task",
+        metavar="NAME",
+        help=f"with --from, where the model's files leave it open: {', '.join(TASKS)}",
     )
     parser.epilog = "templates:\n" + "\n".join(
         f"  {name:9}" + (folder / "config.pbtxt").read_text().partition("\n")[0].lstrip("#")
@@ -80,12 +86,13 @@ def run(options: argparse.Namespace) -> int:
         raise ToolError(
             f"the name is '{directory.name}', expected letters, digits, '_', '-' or '.'"
         )
+    if options.task and not options.model:
+        raise ToolError("got --task by itself, expected it with --from NAME")
     if options.model:
-        draft = adapt(options.model)
+        draft = adapt(options.model, options.task)
         files = _files((_templates() | _templates("_examples"))[draft.example], directory)
         files = {path: draft.applied_to(path.name, text) for path, text in files.items()}
-        if draft.warning:
-            print(f"warning: {draft.warning}")
+        print(f"'{options.model}' is served for the task {draft.task}")
     else:
         files = _files(_templates()[options.template], directory)
     for path in files:

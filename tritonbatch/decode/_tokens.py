@@ -134,9 +134,8 @@ class _Tokens(Decoder):
                 f"max_length is {settings.max_length}, expected more than the "
                 f"{self._template.special_tokens} special tokens"
             )
-        self._encode = source.tokenizer.encode_batch
-        if not settings.offsets:
-            self._encode = getattr(source.tokenizer, "encode_batch_fast", self._encode)
+        tokenizer = source.tokenizer
+        self._encode = tokenizer.encode_batch if settings.offsets else tokenizer.encode_batch_fast
         self._last_call = _LastCall()
 
     def __call__(self, items: list[Any]) -> list[Any]:

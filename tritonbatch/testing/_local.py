@@ -20,6 +20,7 @@ from .._tensors.arrays import as_array
 from ..client import InferenceError, _sequence
 from ..client._arrays import Arrays, to_requests, to_result, wire_dtype
 from . import _backend
+from ._auto_complete import auto_completed
 from ._imports import ModelImports
 from ._pbtxt import read_config, served_versions
 
@@ -71,23 +72,17 @@ class LocalModel:
     ) -> None:
         self._directory = Path(directory).resolve()
         self._device = device
-        config = read_config(self._directory).config
-        self._config = ModelConfig.read(config)
+        config = read_config(self._directory, may_be_absent=True).config
         self._others: dict[tuple[str, int], LocalModel] = {}
-        if version is None:
-            version = max(served_versions(self._directory, config), default=1)
-        path = self._directory / str(version) / (config.get("default_model_filename") or "model.py")
+        path = _model_path(self._directory, config, version)
         self._whole_lists = False  # The comparison of answers sets it, to make requests meet.
-        self._has_strategy = _strategy.is_active(path.parent, config, None)
-        sys.modules.setdefault("triton_python_backend_utils", _backend)
         place, _, index = str(device).partition(":")
         self._imports = ModelImports(path)
         with self._running():
-            kind: Any = getattr(self._imports.load(), "TritonPythonModel", None)
-            if not hasattr(kind, "execute"):
-                raise TypeError(
-                    f"Triton cannot run {path}. Write: class TritonPythonModel(tb.Model):"
-                )
+            kind = _model_class(self._imports, path)
+            config = auto_completed(config, kind)
+            self._config = ModelConfig.read(config)
+            self._has_strategy = _strategy.is_active(path.parent, config, None)
             self.model: Any = kind()
             if hasattr(self.model, "initialize"):
                 self.model.initialize(
@@ -293,7 +288,7 @@ class LocalModel:
         key = (request.model_name, request.model_version)
         directory = self._directory.parent / request.model_name
         try:
-            if not (directory / "config.pbtxt").exists():
+            if not directory.is_dir():
                 raise InferenceError("INTERNAL", f"there is no model '{request.model_name}'")
             if key not in self._others:
                 version = None if request.model_version < 0 else request.model_version
@@ -314,6 +309,27 @@ class LocalModel:
         except InferenceError as error:
             return _backend.InferenceResponse(error=_backend.TritonError(error.message, error.code))
         return _backend.InferenceResponse(_backend.Tensor(*each) for each in outputs.items())
+
+
+def complete_config(directory: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The config after the model's auto-complete. This imports the model, but does not load it."""
+    imports = ModelImports(path := _model_path(directory.resolve(), config, None))
+    with imports.visible():
+        return auto_completed(config, _model_class(imports, path))
+
+
+def _model_path(directory: Path, config: Mapping[str, Any], version: int | None) -> Path:
+    if version is None:
+        version = max(served_versions(directory, config), default=1)
+    return directory / str(version) / str(config.get("default_model_filename") or "model.py")
+
+
+def _model_class(imports: ModelImports, path: Path) -> Any:
+    sys.modules.setdefault("triton_python_backend_utils", _backend)
+    kind = getattr(imports.load(), "TritonPythonModel", None)
+    if not hasattr(kind, "execute"):
+        raise TypeError(f"Triton cannot run {path}. Write: class TritonPythonModel(tb.Model):")
+    return kind
 
 
 @contextlib.contextmanager

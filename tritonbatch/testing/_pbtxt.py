@@ -94,19 +94,17 @@ def decode_text(raw: bytes) -> tuple[str, str]:
         return raw.decode("cp1252", "replace"), "Windows-1252"
 
 
-def read_config(directory: Path) -> ConfigFile:
+def read_config(directory: Path, may_be_absent: bool = False) -> ConfigFile:
+    """With `may_be_absent`, a model with no config has an empty one, for auto-complete to fill."""
     path = directory / "config.pbtxt"
-    if not path.is_file():
-        near = [each.name for each in directory.glob("[cC]onfig*")]
+    near = [each.name for each in directory.glob("[cC]onfig*")]
+    may_be_absent = may_be_absent and not near and any(directory.glob("[0-9]*/model.py"))
+    if not (path.is_file() or may_be_absent):
         hint = f" Rename {near[0]}." if near else " A model's folder holds it and 1/model.py."
         if inside := sorted(str(each.parent) for each in directory.glob("*/config.pbtxt")):
             hint = f" Name one of its models: {', '.join(inside)}"
-        if any(
-            b"auto_complete_config" in each.read_bytes() for each in directory.glob("*/model.py")
-        ):
-            hint = " Write it, since auto_complete_config cannot declare ragged inputs or levels."
         raise ToolError(f"there is no {path}.{hint}")
-    text, encoding = decode_text(path.read_bytes())
+    text, encoding = decode_text(b"" if may_be_absent else path.read_bytes())
     findings = []
     if encoding not in ("UTF-8", "Windows-1252"):
         problem = f"Triton refuses a file saved as {encoding}. Save it as plain UTF-8"
@@ -131,9 +129,14 @@ def read_config(directory: Path) -> ConfigFile:
         text_format.Parse(text, message)
     except text_format.ParseError as error:
         raise SyntaxProblem(path, _explain(error, text)) from None
-    config = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    config = to_dict(message)
     config.setdefault("name", directory.resolve().name)
-    return ConfigFile(path, text, _with_numbers(config), findings)
+    return ConfigFile(path, text, config, findings)
+
+
+def to_dict(message: Any) -> dict[str, Any]:
+    fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    return {name: _with_numbers(value, name) for name, value in fields.items()}
 
 
 def stored_versions(directory: Path) -> list[int]:

@@ -7,7 +7,10 @@ MOST_STRETCHED = 50  # Resizing a thinner image by its short side could take any
 
 
 class TritonPythonModel(tb.Model):
-    inputs = {"image": tb.Input(decode=tb.decode.image()), "pixels": tb.Input(ragged=False)}
+    inputs = {
+        "image": tb.Input(decode=tb.decode.image(as_stored=True)),  # `pipeline` reads them so.
+        "pixels": tb.Input(ragged=False),
+    }
 
     def load(self):
         net = AutoModelForImageClassification.from_pretrained(NAME, dtype="float32")

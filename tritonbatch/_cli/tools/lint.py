@@ -1,15 +1,13 @@
 """Finds the mistakes in a config that parses: those Triton refuses, and those it passes over."""
 
 import difflib
-import math
 from collections.abc import Iterator
-from typing import Any
 
 from ... import _strategy
-from ..._errors import ConfigError, ToolError
+from ..._errors import ConfigError
 from ..._spec.config import ModelConfig
 from ..._spec.options import OPTION_NAMES, Options, with_parameters
-from ...testing._pbtxt import ConfigFile, Finding, read_config, served_versions, stored_versions
+from ...testing._pbtxt import ConfigFile, Finding, served_versions, stored_versions
 from .strategy import DEFAULT_BACKENDS
 
 _KEYS = (*OPTION_NAMES, _strategy.BUDGET_KEY)
@@ -20,7 +18,7 @@ def lint(file: ConfigFile) -> list[Finding]:
     if not any(finding.is_error for finding in findings if finding not in file.findings):
         config = ModelConfig.read(file.config)
         findings += [*_batching(file, config), *_priority(file, config), *_parameters(file, config)]
-        findings += [*_batch_strategy(file, config), *_ensemble(file)]
+        findings += _batch_strategy(file, config)
     return sorted(findings, key=lambda finding: finding.line)
 
 
@@ -39,7 +37,8 @@ def _model(file: ConfigFile) -> Iterator[Finding]:
         yield Finding(0, f"there is no version folder. Put the model's files in {folder.name}/1/")
     name = config.get("default_model_filename") or "model.py"
     has_code = any(folder.glob(f"[0-9]*/{name}"))
-    if is_python(file) and not has_code:
+    is_ensemble = "ensemble_scheduling" in config
+    if is_python(file) and not has_code and not is_ensemble:
         yield Finding(file.line_of("backend"), f"there is no {name}. Put it in {folder.name}/1/")
     backend = config.get("backend", "")
     if has_code and name == "model.py" and backend not in ("", "python"):
@@ -85,13 +84,28 @@ def _tensors(file: ConfigFile) -> Iterator[Finding]:
             if not dims or any(size == 0 or size < -1 for size in dims):
                 problem = f"{kind} '{name}' has dims {dims}, expected sizes from 1 up, or -1"
                 yield Finding(line, f"{problem}. For one value in each row, write: dims: [1]")
-            elif "reshape" in tensor and _size(tensor["reshape"].get("shape", [])) != _size(dims):
-                problem = f"{kind} '{name}' has a reshape of another size than its dims"
-                yield Finding(file.line_of(kind, name, "reshape"), f"{problem}. Make them agree")
+            elif "reshape" in tensor:
+                shape, line = (
+                    tensor["reshape"].get("shape", []),
+                    file.line_of(kind, name, "reshape"),
+                )
+                if _sizes(shape) != _sizes(dims) or min(shape, default=1) < -1:
+                    problem = f"{kind} '{name}' has a reshape of another size than its dims"
+                    yield Finding(line, f"{problem}. Make them agree, between each -1 too")
+                elif not shape and not file.config.get("max_batch_size"):
+                    problem = "an empty reshape needs rows. Remove it, or add: max_batch_size: 64"
+                    yield Finding(line, problem)
 
 
-def _size(dims: list[int]) -> tuple[int, int]:
-    return math.prod(size for size in dims if size > 0), dims.count(-1)
+def _sizes(dims: list[int]) -> list[int]:
+    """The number of values before, between and after the variable axes."""
+    sizes = [1]
+    for size in dims:
+        if size == -1:
+            sizes.append(1)
+        else:
+            sizes[-1] *= size
+    return sizes
 
 
 def _batching(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
@@ -109,12 +123,17 @@ def _batching(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
         for word, advice in config.batching_advice():
             line = file.line_of("input", word) if word in config.inputs else file.line_of(word)
             yield Finding(line, advice, False)
+    yield from preferred_sizes(file)
+
+
+def preferred_sizes(file: ConfigFile) -> Iterator[Finding]:
+    most = file.config.get("max_batch_size", 0)
     for size in file.config.get("dynamic_batching", {}).get("preferred_batch_size", ()):
-        if not 0 < size <= config.max_batch_size:
-            problem = (
-                f"preferred_batch_size is {size}. Write sizes from 1 to {config.max_batch_size}"
+        if not 0 < size <= most:
+            fix = f"Write sizes from 1 to {most}" if most else f"Add: max_batch_size: {size}"
+            yield Finding(
+                file.line_of("preferred_batch_size"), f"preferred_batch_size is {size}. {fix}"
             )
-            yield Finding(file.line_of("preferred_batch_size"), problem)
 
 
 def _priority(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
@@ -173,31 +192,17 @@ def _batch_strategy(file: ConfigFile, config: ModelConfig) -> Iterator[Finding]:
             yield Finding(line, advice, False)
 
 
-def _ensemble(file: ConfigFile) -> Iterator[Finding]:
-    levels: dict[str, int] = {}
-    for name in steps_of(file):
-        try:
-            step = read_config(file.path.resolve().parent.parent / name).config
-        except ToolError as error:
-            yield Finding(
-                file.line_of("model_name", name), f"step '{name}' cannot be read: {error}"
-            )
-            continue
-        if "ensemble_scheduling" not in step:
-            levels[name] = step.get("dynamic_batching", {}).get("priority_levels", 0)
-    most = max(levels.values(), default=0)
-    for name in (name for name, count in levels.items() if count < most):
-        problem = (
-            f"step '{name}' loses priority: it has {levels[name]} levels, and another step {most}. "
-            f"Write in its config: dynamic_batching {{ priority_levels: {most} "
-            f"default_priority_level: {most} }}"
-        )
-        yield Finding(file.line_of("model_name", name), problem, False)
+def is_whole(file: ConfigFile) -> bool:
+    inputs, outputs = file.config.get("input", ()), file.config.get("output", ())
+    tensors = (*inputs, *outputs)
+    return bool(inputs and outputs) and all("dims" in t and "data_type" in t for t in tensors)
 
 
-def steps_of(file: ConfigFile) -> list[str]:
-    steps: list[Any] = file.config.get("ensemble_scheduling", {}).get("step", [])
-    return list(dict.fromkeys(step.get("model_name", "") for step in steps))
+def may_auto_complete(file: ConfigFile) -> bool:
+    """Whether the model's code has, or inherits from `tb.Generator`, a way to add to the config."""
+    marks = [b"auto_complete_config"] if is_whole(file) else [b"auto_complete_config", b"Generator"]
+    sources = (each.read_bytes() for each in file.path.parent.glob("[0-9]*/*.py"))
+    return is_python(file) and any(mark in source for source in sources for mark in marks)
 
 
 def is_python(file: ConfigFile) -> bool:
