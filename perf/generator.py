@@ -51,10 +51,11 @@ def ask_all(ask: Callable[[Any], Any], requests: list[dict[str, Any]], output: s
 
 
 def requests_for(work: Work) -> list[dict[str, Any]]:
+    settings = {"ignore_eos": True, "cache_salt": "one tenant"}
     return [
         {
             "text_input": [prompt],
-            "sampling_parameters": [json.dumps({"max_tokens": count, "ignore_eos": True})],
+            "sampling_parameters": [json.dumps({"max_tokens": count} | settings)],
             "exclude_input_in_output": [True],
         }
         for prompt, count in work
@@ -199,7 +200,7 @@ def library_share(home: Path) -> Figure:
         return result
 
     with LocalModel(home / "models" / "chat") as model:
-        network, update, is_full = model.model._generation.network, Step.update, []
+        network, update, is_full = model.model._runner._plan.network, Step.update, []
         stepped, network._copy = network._copy, call
         work = [(f"{sentence(480, 0)} {sentence(5, row)}", 30) for row in range(8)]
         with mock.patch.object(Step, "update", write):

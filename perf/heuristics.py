@@ -114,12 +114,12 @@ def run() -> Iterator[Figure]:
     yield gain(
         "time slices of several fixed costs",
         lambda: throughput((0.012, 1e-5), preemptive=True),
-        "_plan.planner.SLICE_FIXED_COSTS",
+        "_plan.slices.SLICE_FIXED_COSTS",
         1,
     )
     yield gain(
-        "slices of a hook that follow its fastest call",
+        "the same for the slices of a hook",
         lambda: throughput(FREE, hook_seconds=0.011, preemptive=True),
-        "_engine.preparation._SLICE_FASTEST_CALLS",
+        "_plan.slices.SLICE_FIXED_COSTS",
         1,
     )

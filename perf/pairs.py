@@ -82,17 +82,18 @@ def run() -> Iterator[Figure]:
         },
         rounds=7,
     )
-    commands = {size: [sys.executable, "-m", "perf.pairs", str(size)] for size in (small, large)}
-    memory = {size: [float(subprocess.check_output(each))] for size, each in commands.items()}
     longer = f"a pair of {large:,} bytes each, against a tenth of that"
     shared = f"time for a query of {large:,} bytes with 100 passages, against one"
     for figure in (
         ratio(f"time for {longer}", times["large"], times["small"], 15, "ms"),
-        ratio(f"memory for {longer}", memory[large], [max(*memory[small], 1)], 15, "MiB"),
         ratio(shared, times["many passages"], times["one passage"], 1.5, "ms"),
     ):
         figure.at_most = True
         yield figure
+    for size in (small, large):
+        added = float(subprocess.check_output([sys.executable, "-m", "perf.pairs", str(size)]))
+        work = f"peak memory for a pair of {size:,} bytes each, against those bytes"
+        yield Figure(work, [added * 2**20 / (2 * size)], 100, True, f"{added:.0f} MiB")
     yield short_pairs()
 
 

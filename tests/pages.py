@@ -11,10 +11,7 @@ from harness import ROOT
 
 from tritonbatch.testing import assert_batched_equals_alone
 
-HOST_PAGES = {
-    "docs": ROOT / "docs" / "hosts.md",
-    "released": ROOT / "tests" / "released" / "0.1" / "snippets" / "hosts.md",
-}
+HOST_PAGE = ROOT / "docs" / "hosts.md"
 # test_the_demo and the wheel's test run these. The third is what runs this test.
 MAKE_TARGETS = (["demo"], ["wheel"], ["test"])
 QUICK = {"bench": ["--seconds=0.2", "--concurrency=2"], "tune": ["--time-limit=14"]}

@@ -11,7 +11,7 @@ from tritonbatch._engine import isolation, scheduler
 from tritonbatch._engine.assembler import Assembler
 from tritonbatch._engine.prediction import Predictor
 from tritonbatch._engine.records import Rows
-from tritonbatch._plan.turns import Turns
+from tritonbatch._plan.rotation import LevelRotation
 from tritonbatch._stepping import padded
 from tritonbatch._stepping.steps import Steps
 
@@ -87,8 +87,8 @@ def returning(value):
         (Predictor, "_split", shares_the_model_s_buffer, "inline", "another answer"),
         (Assembler, "open_requests", returning([]), "preemptive", "0 final responses"),
         (scheduler.Scheduler, "_prepare", prepares_whatever_comes, "preemptive", "starved"),
-        (Turns, "order", lambda _: lambda _, levels: sorted(levels), "preemptive", "starved"),
-        (padded.PaddedStore, "growth", returning(0), "inline", "broke the budget"),
+        (LevelRotation, "overdue", returning([]), "preemptive", "starved"),
+        (padded.PaddedStore, "_growth", returning(0), "inline", "broke the budget"),
         (padded, "copy_value", lambda _: lambda value: value, "inline", "another answer"),
         (Steps, "free_all_but", returning(None), "inline", "left behind"),
     ],

@@ -30,6 +30,10 @@ TRANSLATORS = {
 }
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 8 * 4  # One block of the small Llama's cache.
 CHAT = "{% for each in messages %}[{{ each.role }}]{{ each.content }}{% endfor %}[assistant]"
+TIDYING = {
+    "clean_up_tokenization_spaces": True,
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
+}
 SOURCE = """
 import json
 from pathlib import Path

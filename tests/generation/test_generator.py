@@ -11,6 +11,7 @@ import transformers
 from generators import (
     BLOCK_BYTES,
     DECODERS,
+    TIDYING,
     TOKENIZER,
     TRANSLATORS,
     TWO_PARTS,
@@ -37,38 +38,11 @@ SHARED = "A long opening that several of the prompts have in common. "
 PROMPTS = ["a", "Hello there", SHARED + "One", "Grüße, 世界", SHARED + "And another", "x" * 16]
 
 
-@pytest.fixture
-def load(tmp_path):
-    models = []
-
-    def load(net, *arguments, **more):
-        folder = write_generator(tmp_path / f"m{len(models)}", net, *arguments, **more)
-        models.append(LocalModel(folder))
-        return models[-1]
-
-    yield load
-    for each in models:
-        each.close()
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     net = network("llama")
     with LocalModel(write_generator(tmp_path_factory.mktemp("llama") / "m", net)) as model:
         yield net, model
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """For each step, the number of tokens that each of its rows adds."""
-    seen, step = [], SteppedNetwork.step
-
-    def watched(self, pool, runs, wanted):
-        seen.append([len(run.tokens) for run in runs])
-        return step(self, pool, runs, wanted)
-
-    monkeypatch.setattr(SteppedNetwork, "step", watched)
-    return seen
 
 
 @pytest.mark.parametrize("path", ["host", "device"])
@@ -135,22 +109,30 @@ def test_sound_and_images_are_encoded_once_and_then_stepped(load, steps, monkeyp
 
 
 @pytest.mark.parametrize("kind", ["llama", "bart"])
-def test_beam_search_is_served_by_generate_beside_stepped_rows(load, caplog, kind):
+def test_beams_share_steps_with_other_rows(load, steps, kind):
     net = network(kind)
-    beams = [3, 1, 3, 2, 1, 3]
-    answers = load(net).execute([ask(p, num_beams=n) for p, n in zip(PROMPTS, beams, strict=True)])
+    beams, model = [3, 1, 3, 2, 1, 3], load(net)
+    steps.clear()
+    answers = model.execute([ask(p, num_beams=n) for p, n in zip(PROMPTS, beams, strict=True)])
     assert list(map(text_of, answers)) == [
         generated(net, p, num_beams=n) for p, n in zip(PROMPTS, beams, strict=True)
     ]
-    assert "generate() on fixed batches for beam search" in caplog.text
+    assert max(map(len, steps)) > 3
 
 
 @pytest.mark.parametrize("kind", ["bloom", "mamba"])
-def test_a_network_that_cannot_be_stepped_is_served_by_generate(load, caplog, kind):
+def test_a_network_with_a_cache_of_its_own_takes_steps_too(load, caplog, kind):
+    caplog.set_level("INFO")
     net = network(kind)
-    answers = load(net).execute([ask(each) for each in PROMPTS[:3]])
-    assert list(map(text_of, answers)) == [generated(net, each) for each in PROMPTS[:3]]
-    assert "generate() on fixed batches, because" in caplog.text
+    model = load(net)
+    answers = model.execute([*map(ask, PROMPTS[:3]), ask("Hello", num_beams=2)])
+    expected = [
+        *(generated(net, each) for each in PROMPTS[:3]),
+        generated(net, "Hello", num_beams=2),
+    ]
+    assert list(map(text_of, answers)) == expected
+    assert "steps each row by itself, with its own cache, because" in caplog.text
+    assert len(list(model.stream(ask("Hello", ignore_eos=True) | {"stream": [True]}))) == 12
 
 
 SAMPLED = [
@@ -169,7 +151,7 @@ def test_each_request_has_its_own_settings_and_its_seed_gives_what_generate_give
     expected = []
     for seed, each in enumerate(SAMPLED):
         torch.manual_seed(seed)
-        expected.append(generated(net, "Hello", do_sample=True, **each))
+        expected.append(generated(net, "Hello", do_sample=True, **{"top_k": 0} | each))
     assert list(map(text_of, answers)) == [*expected, generated(net, "Hello")]
     assert [text_of(model.infer(each)) for each in requests] == expected
     assert len({text_of(model.infer(ask("Hello", temperature=3))) for _ in range(3)}) == 3
@@ -253,7 +235,7 @@ def test_a_whole_reply_is_tidied_as_the_tokenizer_would(load):
     net = network("t5")
     space, stop = TOKENIZER.encode(" .")
     net.generation_config.sequence_bias = [[[space], 50.0], [[space, stop], 99.0]]
-    model = load(net, more="        self.tokenizer.clean_up_tokenization_spaces = True")
+    model = load(net, more=f"        vars(self.tokenizer).update({TIDYING})")
     assert (generated(net, "a", 4), text_of(model.infer(ask("a", max_tokens=4)))) == (" . .", "..")
 
 
@@ -290,28 +272,6 @@ def test_messages_go_through_the_chat_template_and_stay_text(llama):
     assert text_of(answer) == generated(net, "[user]{{ 6 * 7 }}[assistant]")
 
 
-@pytest.mark.parametrize("shares", [True, False])
-def test_a_shared_prefix_is_computed_once_unless_that_is_turned_off(load, steps, shares):
-    net = network("llama")
-    model = load(net, f"prefix_cache={shares}")
-    steps.clear()
-    prompts = [SHARED[:48] + each for each in "abcd"]
-    answers = model.execute([ask(each, max_tokens=1) for each in prompts[:3]])
-    answers.append(model.infer(ask(prompts[3], max_tokens=1)))
-    assert list(map(text_of, answers)) == [generated(net, each, 1) for each in prompts]
-    assert sum(map(sum, steps)) == 48 * (1 if shares else 4) + 4
-
-
-def test_the_least_recently_used_prefix_is_evicted(load, steps):
-    def computed(letter):
-        steps.clear()
-        model.infer(ask(letter * 17, max_tokens=1))
-        return sum(map(sum, steps))
-
-    model = load(network("llama"), f"max_state_bytes={3 * BLOCK_BYTES}")
-    assert list(map(computed, "abacab")) == [17, 17, 1, 17, 1, 17]
-
-
 def test_ten_times_the_load_that_fits_is_served_in_turn(load, steps):
     net, random = network("llama"), np.random.default_rng(0)
     model = load(net, f"max_state_bytes={9 * BLOCK_BYTES}")
@@ -332,8 +292,8 @@ def test_a_long_prompt_is_cut_into_chunks_that_running_rows_share(load, steps):
     prompts = ["Hi", SHARED * 2]
     answers = model.execute([ask(each, max_tokens=20) for each in prompts])
     assert list(map(text_of, answers)) == [generated(net, each, 20) for each in prompts]
-    assert max(map(max, steps)) <= 32
-    assert [1, 16] in steps
+    assert max(map(max, steps)) <= 64
+    assert any(len(each) == 2 and each[0] == 1 < each[1] for each in steps)
 
 
 BAD = {
@@ -353,7 +313,11 @@ BAD = {
     "'text_input' is not UTF-8": ask(b"\xff"),
     "'text_input' has 200 tokens, expected 1 to 159": ask("x" * 200),
     "'text_input' has 100000 bytes": ask("x" * 100_000),
-    "bytes of cache, expected at most max_state_bytes": ask("x" * 100),
+    "need more cache than max_state_bytes allows": ask("x" * 100),
+    "'logprobs' is True": ask("Hi", logprobs=True),
+    "'cache_salt' is 7": ask("Hi", cache_salt=7),
+    "'max_tokens' is sent twice, as 12 and 3": Request(ask("Hi"), parameters={"max_tokens": 3}),
+    "a list of text parts": {"messages": ['[{"role": "user", "content": [{"type": "image"}]}]']},
     "'return_logprobs' is set": ask("Hi") | {"return_logprobs": [True]},
     "both 'text_input' and 'messages'": ask("Hi") | {"messages": ["[]"]},
     "message 0 is {'role': 'user'}": {"messages": ['[{"role": "user"}]']},
@@ -390,22 +354,6 @@ def test_a_hook_that_returns_no_dict_is_told_so(load):
     hook = "    def postprocess(self, outputs, batch): return outputs['text_output']"
     (failed,) = load(network("llama"), more=hook).execute([ask("Hello")])
     assert "returned a list, expected a dict" in str(failed)
-
-
-def test_a_row_that_rescales_positions_changes_no_other(load):
-    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
-    net = network("phi3", original_max_position_embeddings=64, rope_parameters=rope)
-    prompts = ["abc def ghi jk lm", "abcd " * 16]
-    answers = load(net).execute(list(map(ask, prompts)))
-    assert list(map(text_of, answers)) == [generated(net, each) for each in prompts]
-
-
-def test_long_rows_of_a_network_that_cannot_be_stepped_are_not_padded(load):
-    sizes = {"head_dim": 8, "num_key_value_heads": 2, "max_position_embeddings": 1024}
-    net = network("llama4_text", **sizes, floor_scale=550, attn_scale=3.0, no_rope_layers=[0, 0])
-    prompts = ["abc def ghi jk lm", "abcd " * 120]
-    answers = load(net).execute(list(map(ask, prompts)))
-    assert list(map(text_of, answers)) == [generated(net, each) for each in prompts]
 
 
 def test_a_stop_string_waits_for_min_tokens_and_is_seen_before_a_broken_character():

@@ -114,7 +114,7 @@ def test_a_stream_that_is_dropped_or_refused_leaves_the_cache_free(chat):
         stream = model.client.stream(request)
         next(stream)
         stream.close()
-    with pytest.raises(InferenceError, match="expected at most max_state_bytes") as refused:
+    with pytest.raises(InferenceError, match="than max_state_bytes allows") as refused:
         list(model.client.stream(ask("Hello", max_tokens=130)))
     assert refused.value.code == "INVALID_ARG"
     (answer,) = model.client.stream(ask("Hi", max_tokens=120))

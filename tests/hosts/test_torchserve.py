@@ -6,18 +6,20 @@ import numpy as np
 import pytest
 import urllib3
 from harness import calls_in, ramp
-from pages import HOST_PAGES, write_files
+from pages import HOST_PAGE, write_files
 
 from perf.servers import torchserve
 
 JSON, NPY = "application/json", "application/x-npy"
 HEAD = """
-import json
+import json, traceback
 import torch
 import tritonbatch as tb
 from tritonbatch.hosts.torchserve import handler
 
 def note(x):
+    if {{"_rerun", "_passes"}} & {{each.name for each in traceback.extract_stack()}}:
+        return
     with open({calls!r}, "a") as file:
         print(json.dumps(list(x.shape)), file=file)
 """
@@ -53,6 +55,11 @@ def model_fn(model_dir):
 def output_fn(prediction, accept):
     return BUFFER[: len(prediction)].copy_(prediction)
 """,
+    "unmasked": """
+inputs = {"input": tb.Input(dims=(-1,), dtype="FP32")}
+def model_fn(model_dir):
+    return lambda x: x.mean(1)
+""",
     "legacy": """
 def model_fn(model_dir):
     return torch.nn.ReLU()
@@ -70,10 +77,8 @@ def output_fn(prediction, accept):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("torchserve")
-    models = {}
-    for name, page in HOST_PAGES.items():
-        write_files(page, home / "pages" / name)
-        models[name] = [home / "pages" / name / "handler.py"]
+    write_files(HOST_PAGE, home / "page")
+    models = {"docs": [home / "page" / "handler.py"]}
     for name, script in SCRIPTS.items():
         models[name] = [home / f"{name}.py"]
         head = HEAD.format(calls=str(home / "calls"))
@@ -115,6 +120,11 @@ def test_fifty_rows_of_json_and_thirty_of_npy_run_as_eighty(post):
     assert second.headers["content-type"] == NPY
     np.testing.assert_array_equal(np.load(io.BytesIO(second.data)), b * 2)
     assert calls == [[80, 4]]
+
+
+def test_a_script_that_reads_its_padding_gets_the_answers_alone(post):
+    answers, _ = post("unmasked", [[[2]]], [[[4, 5, 6]]], [[[6, 8]]])
+    assert [each.json()["output"] for each in answers] == [[2], [5], [7]]
 
 
 def test_output_fn_may_reuse_a_buffer(post):
@@ -173,8 +183,7 @@ def test_an_existing_per_request_script_gets_one_call(post):
     assert calls == [[4, 2]]
 
 
-@pytest.mark.parametrize("page", HOST_PAGES)
-def test_the_example_in_the_docs(post, page):
-    (a, b, misnamed), _ = post(page, [{"x": [[1, 2], [3]]}], [[[4, 5, 6]]], [{"y": [[1]]}])
+def test_the_example_in_the_docs(post):
+    (a, b, misnamed), _ = post("docs", [{"x": [[1, 2], [3]]}], [[[4, 5, 6]]], [{"y": [[1]]}])
     assert (misnamed.status, "'x' is missing" in misnamed.json()["error"]) == (400, True)
     assert (a.json(), b.json()) == ({"total": [3, 3]}, {"total": [15]})

@@ -12,7 +12,7 @@ from pages import run_examples, runnable, write_files
 import tritonbatch as tb
 from tritonbatch.testing import LocalModel
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", runnable(PAGES), ids=lambda page: page.name)

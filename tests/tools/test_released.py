@@ -1,4 +1,4 @@
-"""What was written for an earlier release still runs. The programs are in tests/released."""
+"""Programs that follow the released manual still run, and released files still open."""
 
 import json
 import re
@@ -7,58 +7,22 @@ import shutil
 
 import pytest
 from harness import ROOT, Served, failed, model_files, same, until
-from pages import code_blocks, run_examples, runnable
 
 from tritonbatch._spec.options import Options, with_parameters
 from tritonbatch.testing import Request, assert_batched_equals_alone
 
-RELEASE = ROOT / "tests" / "released" / "0.1"
+RELEASE = ROOT / "tests" / "released"
 DATA = RELEASE / "data"
-# A generated prompt would take sixteen steps in every comparison.
-PROMPTS = {"Hi": 4, "The ship left Lisbon at dawn": 2, "One, two,": 3}
-SAMPLES = {"generate": [{"prompt": text, "max_tokens": count} for text, count in PROMPTS.items()]}
 
 
-def names(path):
-    return f"{path.parents[1].name}-{path.name}"
-
-
-def contents(path):
-    if path.suffix == ".md":
-        return list(code_blocks(path)) if path.exists() else None
-    return [each.read_text() for each in sorted([*path.rglob("*.py"), *path.rglob("*.pbtxt")])]
-
-
-def released(pattern):
-    """The programs of every release, but for those that today's tests run under the same name."""
-    found = sorted(RELEASE.parent.glob(f"*/{pattern}"))
-    folders = {"snippets": ROOT / "docs"}
-    today = (folders.get(each.parent.name, ROOT / each.parent.name) / each.name for each in found)
-    return [a for a, b in zip(found, today, strict=True) if contents(a) != contents(b)]
-
-
-@pytest.mark.parametrize("page", runnable(released("snippets/*.md")), ids=names)
-def test_the_snippets(page, command, tmp_path, triton):
-    run_examples(page, tmp_path, command, triton)
-
-
-@pytest.mark.parametrize("example", released("model_repository/*"), ids=names)
-def test_the_example_models(example):
-    assert_batched_equals_alone(example, SAMPLES.get(example.name))
-
-
-@pytest.mark.parametrize("template", released("configs/*"), ids=names)
-def test_the_templates(template, command, tmp_path):
-    for folder in (template, *template.glob("steps/*")):
-        shutil.copytree(folder, tmp_path / folder.name, ignore=shutil.ignore_patterns("steps"))
-    status, text = command("check", template.name)
-    assert (status, "answers in a batch equal answers alone" in text) == (0, True), text
-    assert command("new", "again/model", "--template", template.name)[0] == 0
+@pytest.mark.parametrize("model", sorted(RELEASE.glob("models/*")), ids=lambda path: path.name)
+def test_the_models(model):
+    assert_batched_equals_alone(model)
 
 
 def test_the_command_lines_and_the_files_they_read_and_write(command, triton, tmp_path):
     shutil.copy(DATA / "samples.jsonl", tmp_path)
-    served = shutil.copytree(RELEASE / "configs" / "priority", tmp_path / "served" / "mine")
+    served = shutil.copytree(RELEASE / "models" / "priority", tmp_path / "served" / "mine")
     with triton.copy_of(served):
         for line in (DATA / "commands.txt").read_text().splitlines():
             status, text = command(*shlex.split(line.replace("URL", triton.server.url("grpc"))))

@@ -9,7 +9,7 @@ import pytest
 
 from tritonbatch._engine.timeouts import Timeouts
 from tritonbatch._plan.backlog import Backlog
-from tritonbatch._plan.turns import Turns
+from tritonbatch._plan.rotation import LevelRotation
 from tritonbatch._spec.config import ModelConfig
 from tritonbatch._spec.options import Options
 
@@ -31,8 +31,7 @@ class Entry:
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in ("_plan.turns", "_engine.timeouts"):
-        monkeypatch.setattr(f"tritonbatch.{module}.time", clock)
+    monkeypatch.setattr("tritonbatch._engine.timeouts.time", clock)
     return clock
 
 
@@ -55,7 +54,8 @@ def test_order_bounds_and_exactly_one_answer(seed, clock, timeouts):
 
     draw = random.Random(seed)
     max_wait, max_rows = draw.choice([5, 40, 1e9]), draw.choice([10, 60])
-    backlog, turns = Backlog(max_rows, 300, lambda entry: entry.rows), Turns(max_wait)
+    backlog, rotation = Backlog(max_rows, 300, lambda entry: entry.rows), LevelRotation(max_wait)
+    has_urgent_level_waited = False
     entries, held, answers, promised = [], [], Counter(), {}
     while clock.now < 400 or held:
         clock.now += 1  # This is one slice.
@@ -77,13 +77,14 @@ def test_order_bounds_and_exactly_one_answer(seed, clock, timeouts):
         if not held:
             continue
         oldest = {entry.level: entry for entry in reversed(held)}
-        first = oldest[turns.order({level: each.arrived for level, each in oldest.items()})[0]]
+        first = oldest[rotation.order(oldest, clock.now)[0]]
         assert not first.timeout or clock.now < first.arrived + first.timeout
         assert clock.now <= promised[first] + 0.01
         if first.level != min(oldest):
-            assert clock.now - first.arrived >= max_wait
-            assert turns.last_level <= min(oldest)  # Urgent work never waits for two such slices.
-        turns.last_level = first.level
+            assert first.level in rotation.overdue(clock.now)
+            assert not has_urgent_level_waited  # Urgent work never waits for two such slices.
+        has_urgent_level_waited = first.level != min(oldest)
+        rotation.count_turn(first.level, oldest, clock.now)
         answer([first])
     assert answers == Counter(entries)
 

@@ -278,10 +278,12 @@ def test_a_network_that_replaces_its_layers_for_short_rows(wrap, winner, reasons
     assert "replaces its own layers" in reasons()[0]
 
 
-@pytest.mark.parametrize("kind", ["nystromformer", "xlnet"])
+@pytest.mark.parametrize("kind", ["nystromformer", "xlnet", "fnet", "canine"])
 def test_a_network_that_reads_its_padding_or_states_no_length(kind, winner):
-    net = build(kind, d_head=8, d_inner=48, use_mems_eval=False)
-    assert_equals_alone(net, tb.optimized(net), batch())
+    net = build(kind, d_head=8, d_inner=48)
+    fast, inputs = tb.optimized(net), of_lengths([20, 9, 13])
+    alone = net(inputs["input_ids"][1:2, :9]).last_hidden_state
+    close(fast(**inputs).last_hidden_state[1:2, :9], alone)
 
 
 class Unguessable(nn.Module):

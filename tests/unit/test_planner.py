@@ -128,7 +128,7 @@ def test_a_model_that_pauses_gets_longer_calls_that_leave_memory_for_an_urgent_o
     def settled_rows(gap, options):
         planner = Planner(options, 64)
         for _ in range(71):
-            planner.observe_gap(gap)
+            planner.controller.observe_gap(gap)
             load = shapes(planner.slices(items, TOKENS, interruptible=True), items)[0]
             planner.costs.observe(load, truth.seconds(load))
         return load.rows

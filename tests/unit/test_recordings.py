@@ -271,6 +271,43 @@ def test_chapters_change_nothing(container):
     assert_holds_sweep(decoded(with_tracks(container, "alac", 1, chapters)), 0, 3)
 
 
+@pytest.mark.parametrize(
+    ("container", "codecs"),
+    [
+        ("mp4", ("mpeg4", "aac")),
+        ("matroska", ("mpeg4", "flac")),
+        ("mpegts", ("mpeg2video", "ac3")),
+        ("mpeg", ("mpeg2video", "mp2")),
+        ("flv", ("flv", "aac")),
+    ],
+)
+def test_a_video_gives_its_sound(container, codecs):
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        video = output.add_stream(codecs[0], 25, width=64, height=64)
+        sound = output.add_stream(codecs[1], 48000, {"aac_pns": "0", "aac_tns": "0"}, layout="mono")
+        for pixels in np.random.default_rng(0).integers(0, 256, (75, 64, 64, 3), np.uint8):
+            output.mux(video.encode(av.VideoFrame.from_ndarray(pixels)))
+        frame = av.AudioFrame.from_ndarray(sweep(48000, 3)[None], "fltp", "mono")
+        frame.sample_rate, frame.pts = 48000, 48000
+        output.mux([*sound.encode(frame), *sound.encode(None), *video.encode(None)])
+    assert_holds_sweep(decoded(file.getvalue()), 0, 3, 0.1)
+
+
+def test_a_movie_that_refers_to_another_file_opens_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.mov").write_bytes(file := with_tracks("mov", "alac", 1))
+    # This alias record gives the path of the file that holds the sound.
+    record = bytes(130) + struct.pack(">HH16xHH8sHH", 1, 1, 2, 8, b":own.mov", 0xFFFF, 0)
+    alias = struct.pack(">I4s4x", 12 + len(record), b"alis") + record
+    start = file.rindex(b"dref") + 12
+    changed = bytearray(file[:start] + alias + file[start + 12 :])
+    for box in (b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref"):
+        at = file.rindex(box, 0, start) - 4
+        struct.pack_into(">I", changed, at, struct.unpack_from(">I", file, at)[0] + len(record))
+    assert "only refers to its sound" in str(decoded(bytes(changed)))
+
+
 def mixed(*channels):
     file = io.BytesIO()
     soundfile.write(file, np.stack(channels, 1), RATE, "FLOAT", format="WAV")

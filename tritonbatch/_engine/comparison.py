@@ -103,8 +103,8 @@ class Comparison:
                 return
 
     def _find_rounding(self, difference: Difference) -> None:
-        """Another runtime may compute in half precision unseen. Calls of one shape round alike, so a
-        small difference may be rounding if other neighbours and other padding change no bit."""
+        """Another runtime may compute in half precision unseen. Calls of one shape round alike, so
+        a small difference may be rounding if other neighbours and other padding change no bit."""
         rows, probe = self._rows, self._probe
         widest = map(max, zip(*(each.size for each in rows), strict=True))
         padding = 1 - math.prod(probe.size) / max(math.prod(widest), 1)

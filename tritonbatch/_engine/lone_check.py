@@ -52,13 +52,16 @@ class LoneCheck:
         self._stats, self._log = stats, log
         self._spot_checks, self._checks, self._differences = SpotChecks(), 0, 0.0
 
+    def sharing_key(self, rows: Rows) -> Hashable:
+        """Within a group, only rows with the same key may share a call."""
+        if self.sharing is Sharing.ANY:
+            return None
+        return rows.size if self.sharing is Sharing.EQUAL_SHAPES else rows.request
+
     def companions(self, leader: Rows, rows: list[Rows]) -> list[Rows]:
         """Those of the rows that may share a call with the leader."""
-        if self.sharing is Sharing.EQUAL_SHAPES:
-            return [each for each in rows if each.size == leader.size]
-        if self.sharing is Sharing.ONE_REQUEST:
-            return [each for each in rows if each.request is leader.request]
-        return rows
+        key = self.sharing_key(leader)
+        return rows if key is None else [each for each in rows if self.sharing_key(each) == key]
 
     def due_kind(self, call: Call) -> Hashable | None:
         """The kind of the call if it is to be checked, and otherwise None."""

@@ -78,8 +78,7 @@ class Predictor:
     def run(self, call: Call, rows: list[Rows]) -> list[Outcome]:
         """The outcomes of those rows of the call whose requests are still open."""
         attempt = functools.partial(self._attempt, call)
-        step = functools.partial(self._isolator.together, "predict", rows, attempt, call.planner)
-        return self._steps.run(rows, step) if self._steps else step()
+        return self._isolator.together("predict", rows, attempt, call.planner)
 
     def _attempt(self, planned: Call, rows: list[Rows]) -> list[Outcome]:
         call = planned
@@ -109,7 +108,9 @@ class Predictor:
             return [Unfinished(call.rows)]
         outcomes = made.faults
         if self._steps:
-            outcomes += self._steps.advance(call.rows, made.state, made.answers, made.context)
+            outcomes += self._steps.advance(
+                call.rows, made.state, made.answers, made.context, made.seconds
+            )
         else:
             outcomes.append(Computed(call.rows, made.answers))
         if self._signature.options.keep_on_device:
@@ -184,7 +185,7 @@ class Predictor:
 
     def _learn_from(self, call: Call) -> None:
         if call.pauses and call.pauses.met_a_layer:
-            call.planner.observe_gap(call.pauses.longest_gap_share())
+            call.planner.controller.observe_gap(call.pauses.longest_gap_share())
         elif self._expects_pauses:
             self._log.warning(
                 "predict passed no layer at which it could be paused, as with a compiled network, "

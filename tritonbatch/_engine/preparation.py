@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from .._plan.planner import SLICE_SECONDS
+from .._plan.slices import SliceController
 from .._spec.declarations import Decoder
 from .._spec.signature import Signature
 from .decoding import DecodeStage
@@ -25,7 +25,6 @@ from .stats import Stats
 _LEAST_BUDGET = 64 << 20  # A small max_bytes is meant for calls, and should not starve the hooks.
 _LOOKAHEAD = 256  # The search for rows of one kind passes over at most this many others.
 _FIRST_GUESS = 8 << 20  # The bytes that the author's code may make of a row, until it has run.
-_SLICE_FASTEST_CALLS = 3  # A slice is this many of a stage's fastest calls, as a cost may be fixed.
 
 
 class Stage(Protocol):
@@ -63,9 +62,8 @@ class Preparation:
         self.all_stages = list(range(1, len(self.stages) + 1))
         self.stages_beside = [n for n in self.all_stages if self.stages[-n].runs_beside]
         self.worker_stages = [n for n in self.all_stages if not self.stages[-n].runs_beside]
-        self._slice_ms = signature.options.time_slice_ms
-        self._slice_rows = dict.fromkeys(self.stages, 1)
-        self._fastest = dict.fromkeys(self.stages, math.inf)
+        slice_ms = signature.options.time_slice_ms
+        self._slices = {stage: SliceController(slice_ms) for stage in self.stages}
         # Only these stages hand the rows of several requests to the author's code at once.
         shared: list[Stage] = [self.stages[-1]] if hooks.preprocess else []
         shared += [
@@ -83,7 +81,7 @@ class Preparation:
         """
         stage, kind = self.stages[-waiting[0].stages_left], _kind(waiting[0])
         room = max(self._budget - held_bytes, 0)
-        most_rows = self._slice_rows[stage] if is_sliced else math.inf
+        most_rows = self._slices[stage].size() if is_sliced else math.inf
         taken: list[Rows] = []
         skipped: list[Rows] = []
         seen = 0
@@ -120,11 +118,8 @@ class Preparation:
         ]
         if made:
             self._largest_rows[stage].append(max(made))
-        seconds, count = time.perf_counter() - started, sum(each.count for each in rows)
-        fastest = self._fastest[stage] = min(self._fastest[stage], seconds)
-        length = max(SLICE_SECONDS, _SLICE_FASTEST_CALLS * fastest)
-        length = length if self._slice_ms is None else self._slice_ms / 1000
-        self._slice_rows[stage] = max(int(count * length / max(seconds, 1e-6)), 1)
+        seconds = time.perf_counter() - started
+        self._slices[stage].observe(sum(each.count for each in rows), seconds)
         self._stats.stage_seconds["decode"] += seconds
         return outcomes
 

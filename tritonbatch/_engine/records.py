@@ -1,7 +1,8 @@
 """The records that pass between the stages, and between a host and the engine."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, NamedTuple, Protocol
 
 from .._errors import Failure, RequestError
@@ -24,6 +25,7 @@ class Request:
     timeout: Final[float] = 0.0  # The seconds that it may wait, or 0 for no limit.
     error: Final[Failure | None] = None  # Set if the host could not read it.
     sequence: Final[SequencePlace | None] = None
+    number: Final[int] = field(default_factory=itertools.count().__next__)  # No other has the same.
 
 
 Outputs = dict[str, Any]

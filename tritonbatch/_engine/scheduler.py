@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from .._plan.planner import Plan
-from .._plan.turns import Turns
+from .._plan.rotation import LevelRotation
 from .engine import Engine
 from .lone_check import Sharing
 from .records import Call, Paused, Respond, Rows, StageCall
@@ -56,7 +56,8 @@ class Scheduler:
         self._engine = engine
         self._on_change = on_change
         self._lines: dict[int, _Line] = {}  # By level, the most urgent first.
-        self._turns = Turns(engine.signature.options.max_wait_ms / 1000) if on_change else None
+        max_wait = engine.signature.options.max_wait_ms / 1000
+        self._rotation = LevelRotation(max_wait) if on_change else None
         self.timeouts: Timeouts | None = None
         self._failures_seen = engine.assembler.failures
         self._stages_in_turn = 0
@@ -145,31 +146,69 @@ class Scheduler:
 
     def _choose(self, paused: Paused | None) -> StageCall | None:
         """Returns a call that prepares rows, or else plans calls of `predict`."""
-        engine, limit = self._engine, paused.level if paused else math.inf
+        limit = paused.level if paused else math.inf
         lines = {n: line for n, line in self._lines.items() if n < limit and any(line.waiting)}
-        levels, preparation = list(lines), engine.preparation
-        if self._turns and lines:
-            levels = self._turns.order({n: _oldest(line) for n, line in lines.items()})
-        stepping = None
-        if engine.steps:
-            fronts = (line.ready[: engine.planner.max_rows] for line in lines.values())
-            stepping = engine.steps.allow([rows for front in fronts for rows in front])
-        for level in levels:
-            call = None
-            if preparation.stages:
-                stages = preparation.worker_stages if self._on_change else preparation.all_stages
-                call = self._prepare(level, lines[level], stages, False)
+        if self._engine.steps:
+            return self._choose_step(lines, paused)
+        for level in self._in_turn(lines):
+            call = self._prepare_next(level, lines[level])
             if not call and lines[level].ready:
-                self._plan(level, stepping, paused)
+                self._plan(level, paused)
             if call or self._planned:
-                if self._turns:
-                    # The stages that prepare urgent rows share one turn with their `predict`.
-                    has_stages_left = self._stages_in_turn < len(preparation.stages)
-                    shares = call and level == min(lines) and has_stages_left
-                    self._stages_in_turn = self._stages_in_turn + 1 if shares else 0
-                    self._turns.last_level = math.inf if shares else level
+                # The stages that prepare urgent rows share one turn with their `predict`.
+                has_stages_left = self._stages_in_turn < len(self._engine.preparation.stages)
+                shares_turn = call and level == min(lines) and has_stages_left
+                self._stages_in_turn = self._stages_in_turn + 1 if shares_turn else 0
+                if not shares_turn:
+                    self._count_turn(level, lines, paused)
                 return call
         return None
+
+    def _choose_step(self, lines: dict[int, _Line], paused: Paused | None) -> StageCall | None:
+        """Between two steps, some new rows may pass through their stages, so that they can join."""
+        engine = self._engine
+        assert engine.steps
+        ready = [line.ready for line in lines.values() if line.ready]
+        is_step_due = self._on_change and self._stages_in_turn >= len(engine.preparation.stages)
+        if not (is_step_due and ready) and (call := self._prepare_for_steps(lines, paused)):
+            return call
+        self._stages_in_turn = 0
+        if ready and (step := engine.steps.next_step(ready, paused)):
+            self._remove(_whole(step.rows))
+            self._planned = [step]
+            return None
+        return self._prepare_for_steps(lines, paused)
+
+    def _prepare_for_steps(
+        self, lines: dict[int, _Line], paused: Paused | None
+    ) -> StageCall | None:
+        unprepared = {level: line for level, line in lines.items() if any(line.waiting[1:])}
+        for level in self._in_turn(unprepared):
+            if call := self._prepare_next(level, lines[level]):
+                is_last_stage = call.rows[0].stages_left == 1
+                stages = len(self._engine.preparation.stages)
+                self._stages_in_turn = stages if is_last_stage else self._stages_in_turn + 1
+                self._count_turn(level, unprepared, paused)
+                return call
+        return None
+
+    def _in_turn(self, lines: dict[int, _Line]) -> list[int]:
+        return self._rotation.order(lines, time.monotonic()) if self._rotation else list(lines)
+
+    def _count_turn(self, level: int, lines: dict[int, _Line], paused: Paused | None) -> None:
+        if self._rotation:
+            # The levels that a paused call hides are passed over too.
+            hidden = [
+                n
+                for n, line in self._lines.items()
+                if paused and n >= paused.level and any(line.waiting)
+            ]
+            self._rotation.count_turn(level, [*lines, *hidden], time.monotonic())
+
+    def _prepare_next(self, level: int, line: _Line) -> StageCall | None:
+        preparation = self._engine.preparation
+        stages = preparation.worker_stages if self._on_change else preparation.all_stages
+        return self._prepare(level, line, stages, False) if stages else None
 
     def _prepare(
         self, level: int, line: _Line, stages: list[int], is_beside: bool
@@ -195,23 +234,14 @@ class Scheduler:
         self._start(taken)
         return StageCall(taken, level)
 
-    def _plan(self, level: int, stepping: list[Rows] | None, paused: Paused | None) -> None:
-        """Cuts the rows that may share a call with the leading row. If anything can change before
-        the next call, only the leading row's call is kept."""
+    def _plan(self, level: int, paused: Paused | None) -> None:
+        """Cuts the rows that may share a call with the level's oldest. If anything can change
+        before the next call, only the call of that oldest row is kept."""
         engine, ready = self._engine, self._lines[level].ready
-        planner, leader = engine.planner, 0
-        if stepping is None:
-            group = ready[0].group
-            rows = [r for r in self._window(ready) if r.group is group or r.group == group]
-        elif found := engine.steps and engine.steps.candidates(stepping, level):
-            rows, leader, planner = found
-        else:
-            return
-        if engine.lone_check.sharing is not Sharing.ANY:
-            leading = rows[leader]
-            rows = engine.lone_check.companions(leading, rows)
-            leader = rows.index(leading)
-        geometry = rows[0].group.layout.geometry
+        planner, group = engine.planner, ready[0].group
+        rows = [each for each in self._window(ready) if each.group is group or each.group == group]
+        rows = engine.lone_check.companions(rows[0], rows)
+        geometry = group.layout.geometry
         size, room = planner.size(rows, geometry), paused.memory_left if paused else 1.0
         plan: Plan | None
         if self._on_change and engine.signature.needs_slices:
@@ -221,20 +251,18 @@ class Scheduler:
         taken: _Spans = {}
         calls = [Call(rows, level, size, planner, paused)]
         if plan:
-            if self._on_change or engine.steps:
-                plan = [next(each for each in plan if leader in each[0])]
+            if self._on_change:
+                plan = plan[:1]
                 taken = {rows[i]: (first, end) for i, first, end in zip(*plan[0], strict=True)}
             cuts = ([rows[i].cut(a, b) for i, a, b in zip(*each, strict=True)] for each in plan)
             calls = [Call(cut, level, planner.size(cut, geometry), planner, paused) for cut in cuts]
         if paused and planner.memory_share(calls[0].size) > room:
             return
-        if stepping is not None:
-            calls[0].level = min(each.level for each in calls[0].rows)
-        if taken or stepping is not None or len(rows) < len(ready):
+        if taken or len(rows) < len(ready):
             self._remove(taken or _whole(rows))
         else:
             ready.clear()
-        if stepping is None and not paused and len(self._lines) > 1:
+        if not paused and len(self._lines) > 1:
             self._fill_up(calls[-1])
         self._planned = calls
 
@@ -331,10 +359,6 @@ class Scheduler:
 
 def _whole(rows: list[Rows]) -> _Spans:
     return {each: (0, each.count) for each in rows}
-
-
-def _oldest(line: _Line) -> float:
-    return min(waiting[0].request.arrived for waiting in line.waiting if waiting)
 
 
 def _bytes(rows: list[Rows]) -> int:

@@ -13,7 +13,7 @@ _LEVEL = operator.attrgetter("level")
 
 
 class Durations:
-    """Times of one kind, by the label of their level. Whoever reports the `recent` ones takes them out."""
+    """Times of one kind, by their level's label. Whoever reports `recent` ones takes them out."""
 
     def __init__(self, label_of: Callable[[int], str]) -> None:
         self._label_of = label_of

@@ -1,4 +1,5 @@
 """Text generation with unmodified Hugging Face networks, as a second store for `_stepping`.
 
-prompts.py makes a job of each row, store.py plans each step, and network.py computes it.
+prompts.py makes a job of each row, store.py holds its keys and values, and runner.py computes the
+steps that the step policy chooses.
 """

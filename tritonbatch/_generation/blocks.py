@@ -1,80 +1,72 @@
 """Lends out the blocks of the key-value cache, and remembers the prefixes that they hold."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass
 
 BLOCK = 16  # The tokens in a block. Prompts share whole blocks only.
 
 
 @dataclass(slots=True, eq=False)
-class _Prefix:
+class Prefix:
     """A block whose tokens are known, with those of all the blocks before it."""
 
     key: "Key"
     block: int
-    users: int = 1
+    outlives_request: bool
 
 
-Key = tuple[_Prefix | None, tuple[int, ...]]
+# The prefix before the block, who may share the block, and its tokens.
+Key = tuple[Prefix | None, Hashable, tuple[int, ...]]
 
 
-@dataclass(slots=True)
-class Lease:
-    """One row's blocks, in order. The first are its `prefixes`, which other rows may read too."""
-
-    blocks: list[int] = field(default_factory=list)
-    prefixes: list[_Prefix] = field(default_factory=list)
-
-    def next_key(self, tokens: list[int]) -> Key:
-        first = len(self.prefixes) * BLOCK
-        return self.prefixes[-1] if self.prefixes else None, tuple(tokens[first : first + BLOCK])
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
 
 
-class Blocks:
+class BlockPool:
+    """A block is free when it has no users. Its prefix can be found until it is lent again."""
+
     def __init__(self, count: int) -> None:
-        # The last freed is used next, so that few are ever touched.
-        self._free = list(reversed(range(count)))
-        self._known: dict[Key, _Prefix] = {}
-        self._unused: OrderedDict[_Prefix, None] = OrderedDict()  # The least recently used first.
+        self.count = count
+        self.users = [0] * count
+        # The last one freed is lent next, so that few pages of the cache are ever touched.
+        self._spare = dict.fromkeys(reversed(range(count)))
+        # These hold prefixes that later requests may want. The least recently used is lent first.
+        self._worth_keeping: OrderedDict[int, None] = OrderedDict()
+        self._by_key: dict[Key, Prefix] = {}
+        self._by_block: dict[int, Prefix] = {}
 
-    def extend(self, lease: Lease, tokens: int) -> None:
-        while len(lease.blocks) * BLOCK < tokens:
-            if not self._free:
-                oldest, _ = self._unused.popitem(last=False)
-                del self._known[oldest.key]
-                self._free.append(oldest.block)
-            lease.blocks.append(self._free.pop())
+    @property
+    def free_count(self) -> int:
+        return len(self._spare) + len(self._worth_keeping)
 
-    def reuse(self, lease: Lease, tokens: list[int]) -> int:
-        """Takes over the known blocks that the tokens go on with, and returns the tokens that
-        the row's known blocks hold. The last token is always left, since its logits are needed."""
-        while (len(lease.prefixes) + 1) * BLOCK < len(tokens):
-            if not (prefix := self._known.get(lease.next_key(tokens))):
-                break
-            self._share(lease, prefix)
-        return len(lease.prefixes) * BLOCK
+    def take(self) -> int:
+        block, _ = self._spare.popitem() if self._spare else self._worth_keeping.popitem(last=False)
+        if prefix := self._by_block.pop(block, None):
+            del self._by_key[prefix.key]
+        self.users[block] = 1
+        return block
 
-    def publish(self, lease: Lease, tokens: list[int], computed: int) -> None:
-        """Makes the row's full blocks known. If another row was first, its block is used."""
-        while (len(lease.prefixes) + 1) * BLOCK <= computed:
-            if prefix := self._known.get(key := lease.next_key(tokens)):
-                self._share(lease, prefix)
-            else:
-                prefix = self._known[key] = _Prefix(key, lease.blocks[len(lease.prefixes)])
-                lease.prefixes.append(prefix)
+    def share(self, block: int) -> int:
+        self._spare.pop(block, None)
+        self._worth_keeping.pop(block, None)
+        self.users[block] += 1
+        return block
 
-    def release(self, lease: Lease) -> None:
-        self._free += lease.blocks[len(lease.prefixes) :]
-        for prefix in reversed(lease.prefixes):  # So a prefix is evicted from its end.
-            prefix.users -= 1
-            if not prefix.users:
-                self._unused[prefix] = None
-        lease.blocks, lease.prefixes = [], []
+    def release(self, block_table: list[int]) -> None:
+        for block in reversed(block_table):  # A prefix is then lost from its end.
+            self.users[block] -= 1
+            if not self.users[block]:
+                prefix = self._by_block.get(block)
+                free = self._worth_keeping if prefix and prefix.outlives_request else self._spare
+                free[block] = None
 
-    def _share(self, lease: Lease, prefix: _Prefix) -> None:
-        place = slice(len(lease.prefixes), len(lease.prefixes) + 1)
-        self._free += lease.blocks[place]
-        lease.blocks[place] = [prefix.block]
-        lease.prefixes.append(prefix)
-        prefix.users += 1
-        self._unused.pop(prefix, None)
+    def find(self, key: Key) -> Prefix | None:
+        return self._by_key.get(key)
+
+    def publish(self, key: Key, block: int, outlives_request: bool) -> Prefix:
+        """Makes a full block known. If another row was first, its prefix is returned."""
+        if key not in self._by_key:
+            self._by_key[key] = self._by_block[block] = Prefix(key, block, outlives_request)
+        return self._by_key[key]

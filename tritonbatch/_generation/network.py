@@ -30,12 +30,21 @@ def _copy_with(net: Any, replaced: dict[nn.Module, nn.Module], implementation: s
         made = shallow_copy(module)
         vars(made)["_modules"] = {name: copy_of(each) for name, each in module._modules.items()}
         if implementation and hasattr(vars(made).get("config"), "_attn_implementation"):
-            made.config = copy.copy(made.config)
-            made.config._attn_implementation_internal = implementation
+            made.config = _config_with(made.config, implementation)
         return made
 
     made = copy_of(net)
     vars(made).pop("forward", None)
+    return made
+
+
+def _config_with(config: Any, implementation: str) -> Any:
+    """A network may read its masks' settings from a config within its own, as Gemma 3 does."""
+    made = copy.copy(config)
+    made._attn_implementation_internal = implementation
+    for name in made.sub_configs:
+        if hasattr(inner := getattr(made, name, None), "_attn_implementation"):
+            setattr(made, name, _config_with(inner, implementation))
     return made
 
 
@@ -54,7 +63,7 @@ class SteppedNetwork:
     def __init__(self, net: Any, source: torch.Tensor | None, context: int, gathers: bool) -> None:
         self.net, self.gathers = net, gathers
         parameters = inspect.signature(net.forward).parameters
-        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         head = net.get_output_embeddings()
         self._without_head = _copy_with(net, {head: with_forward(head, _end_call)}, None)
         replaced = {head: with_forward(head, lambda f, hidden: f(hidden[active.step.last_tokens]))}
@@ -78,7 +87,7 @@ class SteppedNetwork:
         ends = torch.tensor([len(run.tokens) for run in runs]).cumsum(0) - 1
         step.last_tokens = ends[wanted].to(pool.device)
         ids = torch.tensor([[token] for run in runs for token in run.tokens], device=pool.device)
-        arguments: dict[str, Any] = {f"{self._prefix}input_ids": ids, self._cache_name: step}
+        arguments: dict[str, Any] = {f"{self._prefix}input_ids": ids, self.cache_name: step}
         if self._takes_positions:
             arguments[f"{self._prefix}position_ids"] = step.positions[:, None]
         if step.source:
@@ -108,9 +117,9 @@ class SteppedNetwork:
         """The caches of self-attention and cross-attention, as the network itself fills them."""
         own, cross = DynamicCache(), DynamicCache()
         ids = torch.full((1, tokens), 3, device=self.net.device)
-        arguments: dict[str, Any] = {f"{self._prefix}input_ids": ids, self._cache_name: own}
+        arguments: dict[str, Any] = {f"{self._prefix}input_ids": ids, self.cache_name: own}
         if encoded is not None:
-            arguments[self._cache_name] = EncoderDecoderCache(own, cross)
+            arguments[self.cache_name] = EncoderDecoderCache(own, cross)
             arguments["encoder_outputs"] = BaseModelOutput(encoded)
         with contextlib.suppress(_Seen):
             (net or self._without_head)(**arguments, use_cache=True)
@@ -128,7 +137,7 @@ class SteppedNetwork:
         filled: Any = [types.SimpleNamespace(keys=keys, values=values) for keys, values in pairs]
         caches.cross_attention_cache.layers = filled
         encoded = BaseModelOutput(self._encoded.expand(tokens, -1, -1))
-        arguments = {self._cache_name: caches, "encoder_outputs": encoded}
+        arguments = {self.cache_name: caches, "encoder_outputs": encoded}
         if self.gathers:
             arguments["decoder_attention_mask"] = step.view(None).additive_mask()
             if self.net.main_input_name == "input_ids":

@@ -1,38 +1,43 @@
 """Makes a job of each row: its tokens, its encoder's input and its settings, all checked."""
 
+import bisect
 import copy
-from collections.abc import Mapping
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._errors import RequestError
+from .._errors import ConfigError, RequestError
 from .._tensors.arrays import is_array
-from .settings import NAMES, Settings, parse_json
+from .chats import ChatTemplate
+from .languages import set_target_language, speech_prompt
+from .settings import NAMES, Settings
 
 OPTIONAL_OUTPUTS = ("finish_reason", "num_input_tokens", "num_output_tokens")
 _UNSUPPORTED = ("return_logprobs", "return_cumulative_logprob", "embedding_request")
-# For each setting of a speech model, what its generation config must have.
-_SPEECH_SETTINGS = {
-    "language": "lang_to_id",
-    "task": "lang_to_id",
-    "no_speech_threshold": "no_timestamps_token_id",
-}
+_SPEECH_SETTINGS = ("task", "no_speech_threshold", "compression_ratio_threshold")
+# These searches are no part of transformers itself, which would fetch code from the hub for them.
+_REMOTE_SEARCHES = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints")
 _MOST_BYTES_PER_TOKEN = 64  # A longer text is refused before it is tokenized.
-_DEFAULT_NEW_TOKENS = 20  # As in `generate()`.
 _UNSTATED_CONTEXT = 1024
+_OPEN_ENDED_TOKENS = 2048  # As in vLLM, for a network whose context has no end.
+_ENDLESS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     """
     Attributes:
-        prompt: The decoder's first tokens. For speech, -1 stands for the language to be detected.
+        prompt: The decoder's first tokens. For speech, they may hold `UNKNOWN_LANGUAGE`.
         source: The encoder's input, with a row axis, if the network has an encoder.
         echo: The text with which a whole reply starts.
         unwanted: The outputs that the client has not switched on.
+        public_tokens: So many of the first tokens are the author's own text.
+        seconds: The length of a recording.
     """
 
     prompt: list[int]
@@ -44,6 +49,12 @@ class Job:
     streams: bool = False
     echo: str = ""
     unwanted: tuple[str, ...] = ()
+    public_tokens: int = 0
+    seconds: float = math.inf
+
+    @property
+    def beams(self) -> int:
+        return int(self.config.num_beams or 1)
 
     @property
     def input_tokens(self) -> int:
@@ -51,64 +62,86 @@ class Job:
 
 
 class JobMaker:
-    def __init__(self, net: Any, processor: Any) -> None:
-        self._net, self._processor = net, processor
+    """A default comes from the network's own files, and else from what vLLM does.
+
+    Args:
+        system_prompt: The system message of each chat that has none.
+        public_prefixes: Further texts of the author's that prompts may start with.
+
+    Attributes:
+        fits: Tells whether the cache could hold a job with so many new tokens.
+    """
+
+    def __init__(
+        self,
+        net: Any,
+        processor: Any,
+        system_prompt: str | None = None,
+        public_prefixes: Sequence[str] = (),
+    ) -> None:
+        self.net, self._processor = net, processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.config = config = net._prepare_generation_config(None)[0]
+        config.top_k = net.generation_config.top_k or 0  # transformers would keep only the best 50.
+        for name in filter(lambda name: getattr(config, name, None), _REMOTE_SEARCHES):
+            raise ConfigError(f"the generation config has {name}, which is not supported. Unset it")
         self.has_encoder = bool(net.config.is_encoder_decoder)
+        self.is_speech = hasattr(net, "_retrieve_init_tokens")
         decoder = net.config.get_text_config(decoder=True)
-        self.context: int = (
-            getattr(decoder, "max_target_positions", None)
-            or getattr(decoder, "max_position_embeddings", None)
-            or (_UNSTATED_CONTEXT if self.has_encoder else 1 << 20)
+        stated = (
+            getattr(decoder, name, None) or 0
+            for name in ("max_target_positions", "max_position_embeddings")
         )
+        unstated = _UNSTATED_CONTEXT if self.has_encoder else _ENDLESS
+        self.context: int = next((each for each in stated if each > 0), unstated)
+        self.fits: Callable[[Job, int], bool] = lambda *_: True
         self._vocabulary = decoder.vocab_size
         starts = (
             config.decoder_start_token_id,
             getattr(decoder, "decoder_start_token_id", None),
             config.bos_token_id,
         )
-        self._start = next((each for each in starts if each is not None), 0)
+        config.decoder_start_token_id = next((each for each in starts if each is not None), 0)
+        self._template = ChatTemplate(self.tokenizer, system_prompt)
+        self._openings = [
+            self._encode("prefix", text, add_special_tokens=special)
+            for text in ([] if self.has_encoder else [*self._template.openings(), *public_prefixes])
+            for special in (False, True)
+        ]
 
-    def make(self, row: Mapping[str, Any], parameters: Mapping[str, Any]) -> Job:
-        """`parameters` holds the settings of a row that has no `sampling_parameters`."""
-        row = {name: _plain(name, value) for name, value in row.items()}
-        for name in (*_UNSUPPORTED, *["image"] * (self._net.main_input_name == "input_ids")):
+    def make(self, row: Mapping[str, Any], settings: Settings) -> Job:
+        row = {name: plain(name, value) for name, value in row.items()}
+        for name in (*_UNSUPPORTED, *["image"] * (self.net.main_input_name == "input_ids")):
             if np.any(row.get(name, False)):
                 raise RequestError(f"input '{name}' is set, which this model does not support")
-        sent = row.get("sampling_parameters")
-        sent = parse_json("sampling_parameters", sent, dict) if sent else parameters
-        own = {
-            name: value for name, value in row.items() if name in NAMES and value not in ("", b"")
-        }
-        settings = Settings.read({**sent, **{name: _text(name, v) for name, v in own.items()}})
-        for name, need in _SPEECH_SETTINGS.items():
-            if getattr(settings, name) is not None and not getattr(self.config, need, None):
+        for name in () if self.is_speech else _SPEECH_SETTINGS:
+            if getattr(settings, name) is not None:
                 raise RequestError(f"got the setting '{name}', which this model does not have")
-        if self._net.main_input_name != "input_ids":
-            job = self.job(self.decoder_prompt(settings), self._features(row), settings)
-            text = ""
+        text, public = "", 0
+        if self.net.main_input_name != "input_ids":
+            job = self.job(None, self._features(row), settings)
+        elif self.has_encoder:
+            job = self.job(None, torch.tensor([self._tokens(row)[1]]), settings)
         else:
             text, ids = self._tokens(row)
-            source = torch.tensor([ids]) if self.has_encoder else None
-            prompt = self.decoder_prompt(settings) if self.has_encoder else ids
-            job = self.job(prompt, source, settings)
+            job = self.job(ids, None, settings)
+            public = max((len(os.path.commonprefix([ids, o])) for o in self._openings), default=0)
+        if "audio" in row:
+            job = replace(job, seconds=len(row["audio"]) / self._sampling_rate())
         streams = bool(row.get("stream"))
-        echoes = not (streams or row.get("exclude_input_in_output") or self.has_encoder)
+        echo = "" if streams or row.get("exclude_input_in_output") else text
         unwanted = tuple(name for name in OPTIONAL_OUTPUTS if not row.get(f"return_{name}", True))
-        return replace(job, streams=streams, echo=text if echoes else "", unwanted=unwanted)
+        return replace(job, streams=streams, echo=echo, unwanted=unwanted, public_tokens=public)
 
-    def job(self, prompt: list[int], source: torch.Tensor | None, settings: Settings) -> Job:
+    def job(self, prompt: list[int] | None, source: torch.Tensor | None, settings: Settings) -> Job:
+        """With no `prompt`, the decoder starts as `generate()` would start it."""
         config = copy.copy(self.config)
         vars(config).update(settings.for_generate())
-        stated = self._net.generation_config.max_length
-        default = config.max_new_tokens or (stated and stated - len(prompt))
-        room = self.context - len(prompt)
-        wanted = settings.max_tokens or max(default or 0, 0) or _DEFAULT_NEW_TOKENS
-        if (least := settings.min_tokens or 0) > wanted:
-            raise RequestError(f"setting 'min_tokens' is {least}, expected at most {wanted}")
-        max_tokens = min(wanted, room)
-        config.max_new_tokens, config.max_length = max_tokens, len(prompt) + max_tokens
+        if self.is_speech:
+            prompt = speech_prompt(self.net, config, settings)
+        elif settings.language:
+            set_target_language(self.tokenizer, config, settings.language)
+        prompt = prompt or [config.decoder_start_token_id]
         stop_ids = frozenset(settings.stop_token_ids)
         if config.eos_token_id is not None and not settings.ignore_eos:
             stop_ids |= frozenset(np.ravel(config.eos_token_id).tolist())
@@ -120,13 +153,34 @@ class JobMaker:
             config.min_length = len(prompt) + config.min_new_tokens
         if settings.stop is None:
             settings = replace(settings, stop=tuple(np.ravel(config.stop_strings or ()).tolist()))
+        max_tokens = self._max_tokens(Job(prompt, source, settings, 0, config, stop_ids))
+        if (least := settings.min_tokens or 0) > max_tokens:
+            raise RequestError(f"setting 'min_tokens' is {least}, expected at most {max_tokens}")
+        config.max_new_tokens, config.max_length = max_tokens, len(prompt) + max_tokens
         return Job(prompt, source, settings, max_tokens, config, stop_ids)
+
+    def _max_tokens(self, job: Job) -> int:
+        """A length that the client has asked for must fit the cache. Any other is cut to it."""
+        room, asked = self.context - len(job.prompt), job.settings.max_tokens
+        stated_length = self.net.generation_config.max_length or 0
+        stated = job.config.max_new_tokens or max(stated_length - len(job.prompt), 0)
+        open_ended = _OPEN_ENDED_TOKENS if self.context == _ENDLESS else room
+        wanted = min(asked or stated or open_ended, room)
+        if self.fits(job, wanted):
+            return int(wanted)
+        fitting = bisect.bisect(range(1, wanted), False, key=lambda n: not self.fits(job, n))
+        if asked or not fitting:
+            raise RequestError(
+                f"a prompt of {job.input_tokens} tokens and {wanted} new ones need more cache than "
+                f"max_state_bytes allows, expected at most {fitting} new tokens"
+            )
+        return fitting
 
     def _tokens(self, row: Mapping[str, Any]) -> tuple[str, list[int]]:
         """The prompt's own text, if it has one, and its tokens."""
         most = self.context - 1
         if self.has_encoder:
-            most = getattr(self._net.config, "max_position_embeddings", 4 * _UNSTATED_CONTEXT)
+            most = getattr(self.net.config, "max_position_embeddings", 4 * _UNSTATED_CONTEXT)
         name = "input_ids" if "input_ids" in row else "text_input"
         name = "messages" if row.get("messages") else name
         value, text = row.get(name, ""), ""
@@ -138,7 +192,7 @@ class JobMaker:
         if name == "input_ids":
             ids = np.ravel(value).tolist()
         elif name == "messages":
-            ids = self._encode(name, self._chat(value), add_special_tokens=False)
+            ids = self._encode(name, self._template.render(value), add_special_tokens=False)
         else:
             text = _text(name, value)
             ids = self._encode(name, text) if text else []
@@ -156,24 +210,11 @@ class JobMaker:
             raise RequestError(f"input '{name}' holds text that is not valid Unicode") from None
         return list(self.tokenizer(text, verbose=False, **options)["input_ids"])
 
-    def _chat(self, sent: Any) -> str:
-        """The template is the tokenizer's own. What the client sent is only ever its data."""
-        if not self.tokenizer.chat_template:
-            raise RequestError("input 'messages' needs a chat template, and this model has none")
-        messages = parse_json("messages", sent, list)
-        for number, each in enumerate(messages or [None]):
-            parts = each if isinstance(each, dict) else {}
-            if not all(isinstance(parts.get(key), str) for key in ("role", "content")):
-                found = f"in input 'messages', message {number} is {each!r:.80}"
-                raise RequestError(f"{found}, expected an object with a role and a content text")
-        options = {"tokenize": False, "add_generation_prompt": True}
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-        except Exception as error:  # A template raises for a chat that it does not allow.
-            raise RequestError(f"the chat template refused 'messages': {error!s:.200}") from None
+    def _sampling_rate(self) -> int:
+        return int(self._processor.feature_extractor.sampling_rate)
 
     def _features(self, row: Mapping[str, Any]) -> torch.Tensor:
-        name = self._net.main_input_name
+        name = self.net.main_input_name
         if name in row:
             return torch.as_tensor(row[name])[None]
         if "audio" not in row:
@@ -187,33 +228,14 @@ class JobMaker:
         features = extractor(row["audio"], sampling_rate=rate, return_tensors="pt")
         return torch.as_tensor(features[name])
 
-    def decoder_prompt(self, settings: Settings) -> list[int]:
-        """The decoder's start. A speech model's generation config names the tokens that follow."""
-        config, prompt = self.config, [self._start]
-        if languages := getattr(config, "lang_to_id", None):
-            language = settings.language or getattr(config, "language", None)
-            task = settings.task or getattr(config, "task", None) or "transcribe"
-            if language:
-                _require_one_of("language", language, [each.strip("<|>") for each in languages])
-            _require_one_of("task", task, list(config.task_to_id))
-            prompt += [languages[f"<|{language}|>"] if language else -1, config.task_to_id[task]]
-        if untimed := getattr(config, "no_timestamps_token_id", None):
-            prompt.append(untimed)
-        return prompt
 
-
-def _require_one_of(name: str, value: str, known: list[str]) -> None:
-    if value not in known:
-        raise RequestError(f"setting '{name}' is {value!r:.80}, expected one of {known}")
-
-
-def _plain(name: str, value: Any) -> Any:
+def plain(name: str, value: Any) -> Any:
     """A setting or a text as a Python value. Tokens, sound and pixels stay arrays."""
     is_single = is_array(value) and name not in ("input_ids", "audio") and np.prod(value.shape) == 1
     value = value.item() if is_single or isinstance(value, np.generic) else value
     if is_array(value) and name in NAMES:
         return [_text(name, each) for each in value.tolist()]
-    return value
+    return _text(name, value) if name in NAMES else value
 
 
 def _text(name: str, value: Any) -> Any:

@@ -1,115 +1,97 @@
-"""One row's progress: its tokens so far, how it chooses the next, and what it has to say."""
+"""One row's progress: its tokens so far, where their keys lie, and what it has to say."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from transformers import LogitsProcessorList
 
-from .blocks import Lease
+from .blocks import BLOCK, Prefix
 from .prompts import Job
+from .search import BeamSearch, Sampler
 from .text import TextStream
-
-
-@dataclass(slots=True)
-class Progress:
-    """What a step has made for a row. It counts only once the step is committed."""
-
-    tokens: list[int]
-    new_tokens: int = 0  # Those of the tokens that are not part of the prompt.
-    text: str = ""
-    finish_reason: str | None = None
 
 
 class Row:
     """
     Attributes:
-        tokens: The prompt, as far as it is known, and what has been generated.
-        computed: How many of them are in the cache.
-        pending: It outlives a step that fails later on, so that a retry draws no other token.
+        beams: The prompt with what has been generated. Only a beam search has more than one.
+        parents: For each beam, the beam that it came from, until the cache has followed.
+        computed: How many tokens of each beam are in the cache.
+        scheduled: How many tokens the next step is to compute. It is 0 once that is done, so a step
+            that is tried again draws no other token.
+        source: The encoder's input, with a row axis, if the network has an encoder.
+        cached_source_length: The positions of the encoder's output in the cache, or 0.
+        has_started_over: Whether what the cache holds for it is of no more use.
     """
 
     def __init__(self, job: Job, net: Any, tokenizer: Any) -> None:
-        self.job, self._net, self._tokenizer = job, net, tokenizer
-        # A speech model's first token is a step of its own, which tells the language, or silence.
-        listens = -1 in job.prompt or job.settings.no_speech_threshold is not None
-        self.tokens = job.prompt[:1] if listens and job.source is not None else list(job.prompt)
-        self.computed = self.source_length = self.unsent_tokens = 0
-        self.lease, self.source_lease = Lease(), Lease()
-        self.unsent_text = job.echo
-        self.pending: Progress | None = None
+        self.job, self._net = job, net
+        self.source = job.source
+        self.computed = self.scheduled = self.cached_source_length = 0
+        self.has_started_over = False
+        # These are the store's to keep.
+        self.block_tables: list[list[int]] = []
+        self.source_block_table: list[int] = []
+        self.prefixes: list[Prefix] = []
+        self.own_cache: Any = None
+        self.cache_scope: Hashable = None
+        self.allotted_tokens = 0
+        # These are what its next response will say.
+        self.unsent_text, self.unsent_tokens = job.echo, 0
+        self.finish_reason: str | None = None
+        self.failure: str | None = None
         self._text = TextStream(tokenizer, job.prompt if job.source is None else (), job.settings)
-        self._processors: Any = None
-        self._random: torch.Generator | None = None
+        self._begin(job)
 
-    def choose(self, logits: torch.Tensor, best: int) -> Progress:
-        """`best` is the token with the highest of the logits."""
-        job, config = self.job, self.job.config
-        if len(self.tokens) < len(job.prompt):
-            return self._complete_prompt(logits)
-        if self._processors is None:
-            self._processors = self._make_processors(logits.device)
-        if self._processors or config.do_sample:
-            ids = torch.tensor([self.tokens], device=logits.device)
-            scores = self._processors(ids, logits[None])
-            if self._random:
-                best = int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
-            else:
-                best = int(scores.argmax())
-        return self.progress_by([best], len(self.tokens) - len(job.prompt))
+    def _begin(self, job: Job) -> None:
+        self.beams = [list(job.prompt)]
+        self.parents: list[int] | None = None
+        self._sampler = Sampler(job, self._net)
+        self._search = BeamSearch(job, self._sampler) if job.beams > 1 else None
+        self._taken = len(job.prompt)  # The tokens before this place have been turned into text.
 
-    def progress_by(self, tokens: list[int], earlier: int) -> Progress:
-        """Takes tokens until one of them ends the row, which has generated `earlier` ones."""
-        progress = Progress([])
+    @property
+    def length(self) -> int:
+        return len(self.beams[0])
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it is to send a response now."""
+        return bool(self.finish_reason or (self.job.streams and self.unsent_tokens))
+
+    @property
+    def shared_length(self) -> int:
+        """The tokens in the whole blocks that all beams have in common, which one computes."""
+        return min(len(os.path.commonprefix(self.beams)), self.length - 1) // BLOCK * BLOCK
+
+    def advance(self, logits: torch.Tensor, best: int) -> None:
+        """Takes the logits of each beam. `best` is the first beam's token with the highest."""
+        if self._search:
+            beams, self.parents = self._search.advance(self.beams, logits)
+            settled = self._search.settled(beams or self.beams)
+            self.beams = [settled] if self._search.is_done else beams
+        else:
+            if not self._sampler.is_plain:
+                (best,) = self._sampler.best(self._sampler.scores(self.beams, logits)[0], 1)
+            settled = self.beams[0]
+            settled.append(best)
+        new, self._taken = settled[self._taken :], max(len(settled), self._taken)
+        if new and new[-1] in self.job.stop_ids:
+            self._take(new, "stop")
+        else:
+            is_full = len(settled) - len(self.job.prompt) >= self.job.max_tokens
+            self._take(
+                new, "length" if is_full or (self._search and self._search.is_done) else None
+            )
+
+    def _take(self, tokens: list[int], finish_reason: str | None) -> None:
+        """Turns tokens that are final into text."""
         for token in tokens:
-            progress.tokens.append(token)
-            progress.new_tokens += 1
-            progress.text += "" if token in self.job.stop_ids else self._text.add(token)
-            if token in self.job.stop_ids or self._text.has_stopped:
-                return self.finished(progress, "stop")
-            if earlier + progress.new_tokens >= self.job.max_tokens:
-                return self.finished(progress, "length")
-        return progress
-
-    def finished(self, progress: Progress, reason: str) -> Progress:
-        progress.text += self._text.finish()
-        progress.finish_reason = "stop" if self._text.has_stopped else reason
-        return progress
-
-    def text_with(self, progress: Progress) -> str:
-        """The text of the row's next response. Some tokenizers tidy the spaces of a whole text."""
-        text, job = self.unsent_text + progress.text, self.job
-        is_whole = progress.finish_reason and job.source is not None and not job.streams
-        if is_whole and self._tokenizer.clean_up_tokenization_spaces:
-            return str(self._tokenizer.clean_up_tokenization(text))
-        return text
-
-    def _complete_prompt(self, logits: torch.Tensor) -> Progress:
-        config, threshold = self.job.config, self.job.settings.no_speech_threshold
-        # The token for silence comes just before the one that turns timestamps off.
-        silence = logits.softmax(-1)[config.no_timestamps_token_id - 1]
-        if threshold is not None and silence > threshold:
-            return Progress([], finish_reason="stop")
-        rest = self.job.prompt[1:]
-        if rest[0] < 0:
-            languages = list(config.lang_to_id.values())
-            rest[0] = languages[int(logits[languages].argmax())]
-        return Progress(rest)
-
-    def _make_processors(self, device: torch.device) -> Any:
-        job, config = self.job, self.job.config
-        if config.do_sample:
-            self._random = torch.Generator(device)
-            seed = job.settings.seed
-            self._random.manual_seed(self._random.seed() if seed is None else seed)
-        self._net._prepare_special_tokens(config, True, device)
-        is_text = job.source is not None and not job.source.is_floating_point()
-        source = job.source if is_text else torch.tensor([job.prompt])
-        assert source is not None
-        return self._net._get_logits_processor(
-            config,
-            len(job.prompt),
-            source.to(device),
-            logits_processor=LogitsProcessorList(job.settings.penalties(len(job.prompt))),
-            device=device,
-        )
+            self.unsent_tokens += 1
+            self.unsent_text += "" if token in self.job.stop_ids else self._text.add(token)
+            if self._text.has_stopped:
+                break
+        if finish_reason or self._text.has_stopped:
+            self.unsent_text += self._text.finish()
+            self.finish_reason = "stop" if self._text.has_stopped else finish_reason

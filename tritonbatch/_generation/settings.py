@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 
 from .._errors import RequestError
 
-_MOST_STOPS, _LONGEST_STOP = 64, 256
+_MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 64, 256, 1024
 # What is expected, and a function that gives the value, or None if it is not that.
 _Reader = tuple[str, Callable[[Any], Any]]
 
@@ -45,6 +45,10 @@ def _token_ids(value: Any) -> Any:
 
 _SWITCH: _Reader = ("true or false", lambda v: {"true": True, "false": False}.get(str(v).lower()))
 _TEXT: _Reader = ("a text", lambda value: value if isinstance(value, str) else None)
+_SALT: _Reader = (
+    f"a text of up to {_LONGEST_SALT} characters",
+    lambda value: value if isinstance(value, str) and len(value) <= _LONGEST_SALT else None,
+)
 _PENALTY = _number(float, "a number from -2 to 2", lambda value: -2 <= value <= 2)
 _SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 _ONE = _number(int, "1, since a request gets one text", lambda value: value == 1)
@@ -67,10 +71,18 @@ _READERS: dict[str, _Reader] = {
     "num_beams": _number(int, "a whole number from 1 to 16", lambda value: 1 <= value <= 16),
     "n": _ONE,
     "best_of": _ONE,
+    "logprobs": (
+        "false, since there are none",
+        lambda v: False if _SWITCH[1](v) is False else None,
+    ),
+    "cache_salt": _SALT,
+    "prompt_cache_key": _SALT,
     "language": _TEXT,
     "task": _TEXT,
     "no_speech_threshold": _SHARE,
+    "compression_ratio_threshold": _number(float, "a number from 1 up", lambda value: value >= 1),
 }
+_OTHER_NAMES = {"prompt_cache_key": "cache_salt"}  # These are OpenAI's.
 NAMES = frozenset(_READERS)
 # Below this, dividing by the temperature could overflow, and would pick the best token anyway.
 _COLDEST = 1e-5
@@ -99,19 +111,21 @@ class Settings:
     language: str | None = None
     task: str | None = None
     no_speech_threshold: float | None = None
+    compression_ratio_threshold: float | None = None
+    cache_salt: str | None = None
 
     @classmethod
-    def read(cls, sent: Mapping[str, Any]) -> "Settings":
-        values = {}
-        for name, value in sent.items():
-            if name not in _READERS:
-                known = list(_READERS)
-                raise RequestError(f"got the setting {name!r:.80}, expected one of {known}")
-            expected, read = _READERS[name]
-            if value is not None:
-                values[name] = read(value)
-                if values[name] is None:
-                    raise RequestError(f"setting '{name}' is {value!r:.80}, expected {expected}")
+    def read(cls, *sent: Mapping[str, Any], fixed: Mapping[str, Any] | None = None) -> "Settings":
+        """A client has several ways to send a setting, which must agree. The model's own `fixed`
+        settings win over the client's."""
+        values: dict[str, Any] = {}
+        for name, value in (item for each in sent for item in _checked(each)):
+            if values.setdefault(name, value) != value:
+                both = f"{values[name]!r:.80} and {value!r:.80}"
+                raise RequestError(f"setting '{name}' is sent twice, as {both}, expected one value")
+        values.update(_checked(fixed or {}))
+        if values.get("seed") == -1:  # As in vLLM, it stands for no seed.
+            del values["seed"]
         return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
 
     def for_generate(self) -> dict[str, Any]:
@@ -144,6 +158,19 @@ class Settings:
             return scores - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
 
         return [penalize] if self.presence_penalty or self.frequency_penalty else []
+
+
+def _checked(sent: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A setting that is null asks for nothing, whatever its name."""
+    for name, value in sent.items():
+        if value is None:
+            continue
+        if name not in _READERS:
+            raise RequestError(f"got the setting {name!r:.80}, expected one of {list(_READERS)}")
+        expected, read = _READERS[name]
+        if (checked := read(value)) is None:
+            raise RequestError(f"setting '{name}' is {value!r:.80}, expected {expected}")
+        yield _OTHER_NAMES.get(name, name), checked
 
 
 def parse_json(name: str, value: Any, kind: type) -> Any:

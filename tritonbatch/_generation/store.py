@@ -1,128 +1,93 @@
-"""The key-value cache as a store: it plans each step's tokens, computes them and commits them."""
+"""The key-value cache as a store: it says what each row needs, and lends it blocks as they fill."""
 
-import math
-import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 
 from .._engine.records import Outputs, Reply, Rows
-from .._plan.planner import SLICE_FIXED_COSTS
+from .._errors import Failure
 from .._spec.options import Options
 from .._tensors.batch import Batch
 from .._tensors.device import Device
-from .attention import Run
-from .blocks import BLOCK, Blocks, Key
-from .generation import Generation
-from .rows import Progress, Row
+from .blocks import BLOCK, BlockPool, Key, Prefix, blocks_for
+from .rows import Row
+from .self_check import CachePlan
 
-_FIRST_CHUNK, _LARGEST_CHUNK = 2 * BLOCK, 8192
+_EVERYONE = "everyone"
 
 
 class KeyValueStore:
-    """A row reserves the blocks for its whole length when it starts, so it never runs short."""
+    """
+    Args:
+        pool: The paged keys and values, which the runner reads and writes.
+    """
 
-    slices_itself, can_repeat_steps = True, False
+    can_evict = True  # A row keeps its tokens, and later computes them again as a prompt.
+    can_repeat_steps = False
 
-    def __init__(self, generation: Generation, options: Options, device: Device) -> None:
-        self._generation, self._options, self._device = generation, options, device
-        self._network = network = generation.network
-        self._shares_prefixes = options.prefix_cache and not generation.jobs.has_encoder
-        self._chunk, self._fastest = _FIRST_CHUNK, math.inf
-        count = options.max_state_bytes // generation.block_bytes if network else 0
-        self._blocks = Blocks(count)
-        if network:
-            layers, pair, *head = network.token_shape
-            shape = (layers, pair, count * BLOCK, *head)
-            self._pool = torch.empty(shape, dtype=network.dtype, device=network.net.device)
+    def __init__(
+        self, plan: CachePlan, pool: torch.Tensor, options: Options, device: Device
+    ) -> None:
+        self._plan, self._pool, self._options, self._device = plan, pool, options, device
+        self._blocks = BlockPool(pool.shape[2] // BLOCK)
+        self._own_cache_bytes = 0  # Those of the rows that use the network's own cache.
 
-    def reserve(self, rows: Rows) -> None:
-        job = rows.inputs["job"].item()
-        rows.slot.state = self._generation.new_row(job)
-        # Rows for `generate()` share a call only with their own kind.
-        kind = ("batch", tuple, self._generation.batch_key(job))
-        rows.group = rows.group._replace(settings=(*rows.group.settings, kind), exact_sizes=())
+    @property
+    def used_bytes(self) -> int:
+        lent = self._blocks.count - self._blocks.free_count
+        return lent * self._plan.block_bytes + self._own_cache_bytes
 
-    def growth(self, rows: Rows) -> float:
-        return 0 if rows.slot.state_bytes else self._generation.bytes_for(rows.slot.state.job)
+    def free_bytes(self) -> float:
+        return self._options.max_state_bytes - self.used_bytes
+
+    def start(self, rows: Rows) -> None:
+        row: Row = rows.inputs["row"].item()
+        rows.slot.state, salt = row, row.job.settings.cache_salt
+        rows.group = rows.group._replace(exact_sizes=())
+        # A hit shows in the time to the first token, so it would tell one client of another's text.
+        if self._options.prefix_cache is False or row.source is not None:
+            row.cache_scope = None
+        elif self._options.prefix_cache:
+            row.cache_scope = _EVERYONE
+        else:
+            row.cache_scope = ("salt", salt) if salt else rows.request.number
+
+    def needs(self, rows: Rows) -> tuple[int, int, float, float, Hashable]:
+        row: Row = rows.slot.state
+        plan, beams = self._plan, len(row.beams)
+        if not plan.is_paged(row):
+            least = beams * (1 if row.own_cache else plan.first_tokens(row))
+            tokens = beams * (row.length - row.computed)
+            source = 0 if row.own_cache else plan.source_length(row.job)
+            needed = max(plan.own_bytes(row.job, row.length) - rows.slot.state_bytes, 0)
+            return tokens + source, least + source, needed, rows.slot.state_bytes, None
+        prefixes = self._known_prefixes(row) if row.length - row.computed > 1 else row.prefixes
+        computed = max(row.computed, len(prefixes) * BLOCK)
+        tokens, least = beams * max(row.length - computed, 1), beams
+        if row.source is not None and not row.cached_source_length:
+            tokens = least = tokens + plan.source_length(row.job)  # An encoder runs in one piece.
+        has_block_to_share = beams == 1 and row.length > (len(prefixes) + 1) * BLOCK
+        shared = (
+            self._key(row, prefixes) if has_block_to_share and row.cache_scope is not None else None
+        )
+        sizes = (self._needed_blocks(row), self._own_blocks(row))
+        return tokens, least, sizes[0] * plan.block_bytes, sizes[1] * plan.block_bytes, shared
+
+    def allot(self, rows: Rows) -> None:
+        row: Row = rows.slot.state
+        self._follow(rows)
+        row.scheduled = rows.slot.tokens
+        if not self._plan.is_paged(row):
+            self._count_own_cache(rows, self._plan.own_bytes(row.job, row.length))
+            return
+        row.block_tables = row.block_tables or [[] for _ in row.beams]
+        self._use_known_prefixes(row)
+        if row.allotted_tokens < row.length:
+            self._extend(row)
 
     def gather(self, rows: list[Rows], filler: int) -> Batch:
-        batch = self._device.collate(rows[0].group.layout, [each.inputs for each in rows])
-        batch.compute = lambda: self.compute([each.slot.state for each in rows])  # type: ignore[attr-defined]
-        return batch
-
-    @torch.inference_mode()  # The engine does not enter it for a model that has NumPy arrays.
-    def compute(self, rows: list[Row]) -> dict[str, Any]:
-        """Takes a step, and returns what each row would say now."""
-        if self._generation.batch_key(rows[0].job) is None:
-            self._step([row for row in rows if not row.pending])
-        else:
-            self._generation.generate([row for row in rows if not row.pending])
-        made = [(row, row.pending or Progress([])) for row in rows]
-        return {
-            "text_output": [row.text_with(each) for row, each in made],
-            "token": [(each.tokens or row.tokens)[-1] for row, each in made],
-            "finish_reason": [str(each.finish_reason) for _, each in made],
-            "num_input_tokens": [row.job.input_tokens for row in rows],
-            "num_output_tokens": [row.unsent_tokens + each.new_tokens for row, each in made],
-            "done": [each.finish_reason is not None for _, each in made],
-        }
-
-    def _step(self, rows: list[Row]) -> None:
-        """Every row that decodes gets its token. Prompts share what is left of a time slice."""
-        assert self._network
-        started, room = time.perf_counter(), self._chunk
-        runs: dict[Row, Run] = {}
-        claimed: set[Key] = set()
-        for row in rows:
-            if row.job.source is not None and not row.source_length:
-                if room <= 0:
-                    continue
-                room -= self._encode(row, row.job.source)
-            if self._shares_prefixes and len(row.tokens) - row.computed > 1:
-                row.computed = max(row.computed, self._blocks.reuse(row.lease, row.tokens))
-                key = row.lease.next_key(row.tokens)
-                if len(key[1]) == BLOCK and key in claimed:
-                    continue  # Another row is computing these tokens.
-                claimed.add(key)
-            count = len(row.tokens) - row.computed
-            if count > 1:
-                # The few first tokens of a row whose encoder has run never wait.
-                most = max(room, BLOCK if row.source_length else 0)
-                count = 1 if self._network.gathers else min(count, most)
-                room -= count
-            if count > 0:
-                self._blocks.extend(row.lease, row.computed + count)
-                tokens = row.tokens[row.computed : row.computed + count]
-                blocks = (row.lease.blocks, row.source_lease.blocks)
-                runs[row] = Run(tokens, row.computed, *blocks, row.source_length)
-        if not runs:
-            return
-        ends = [run.first + len(run.tokens) == len(row.tokens) for row, run in runs.items()]
-        logits = self._network.step(self._pool, list(runs.values()), ends)
-        found = zip(logits, logits.argmax(-1).tolist(), strict=True)
-        for (row, run), is_end in zip(runs.items(), ends, strict=True):
-            row.pending = row.choose(*next(found)) if is_end else None
-            row.computed = run.first + len(run.tokens)
-        self._learn(self._chunk - room, time.perf_counter() - started)
-
-    def _encode(self, row: Row, source: torch.Tensor) -> int:
-        assert self._network
-        keys = self._network.source_keys(source)
-        self._blocks.extend(row.source_lease, keys.shape[2])
-        self._network.write(self._pool, row.source_lease.blocks, keys)
-        row.source_length = keys.shape[2]
-        return row.source_length
-
-    def _learn(self, prompt_tokens: int, seconds: float) -> None:
-        """Sizes the next chunk of prompts by the time that a full one has taken."""
-        self._fastest = min(self._fastest, seconds)
-        stated = self._options.time_slice_ms
-        length = SLICE_FIXED_COSTS * self._fastest if stated is None else stated / 1000
-        if prompt_tokens >= self._chunk or (prompt_tokens and seconds > length):
-            fitting = prompt_tokens * length / max(seconds, 1e-6)
-            self._chunk = int(min(max(fitting, BLOCK), 2 * self._chunk, _LARGEST_CHUNK))
+        return self._device.collate(rows[0].group.layout, [each.inputs for each in rows])
 
     def commit(
         self, rows: list[Rows], results: Mapping[str, Any], outputs: list[Outputs], done: list[bool]
@@ -130,27 +95,117 @@ class KeyValueStore:
         replies: list[Reply | None] = []
         for each, answer in zip(rows, outputs, strict=True):
             row: Row = each.slot.state
-            each.slot.state_bytes = self._generation.bytes_for(row.job)
-            progress, row.pending = row.pending or Progress([]), None
-            row.tokens += progress.tokens
-            row.unsent_text += progress.text
-            row.unsent_tokens += progress.new_tokens
-            if self._shares_prefixes:
-                self._blocks.publish(row.lease, row.tokens, row.computed)
-            if progress.finish_reason or (row.job.streams and progress.new_tokens):
+            self._publish(row)
+            self._follow(each)
+            if row.failure:
+                replies.append(Failure("INTERNAL", row.failure))
+            elif row.has_news:
                 replies.append({k: v for k, v in answer.items() if k not in row.job.unwanted})
                 row.unsent_text, row.unsent_tokens = "", 0
             else:
                 replies.append(None)
         return replies
 
-    def evict(self, rows: Rows) -> bool:
-        """The row keeps its tokens, and later computes them again as a prompt."""
-        self.free(rows)
-        return True
-
     def free(self, rows: Rows) -> None:
         row: Row = rows.slot.state
-        self._blocks.release(row.lease)
-        self._blocks.release(row.source_lease)
-        row.computed = row.source_length = rows.slot.state_bytes = 0
+        for table in (*row.block_tables, row.source_block_table):
+            self._blocks.release(table)
+        self._count_own_cache(rows, 0)
+        row.block_tables, row.source_block_table, row.prefixes = [], [], []
+        row.computed = row.cached_source_length = row.allotted_tokens = 0
+        row.own_cache, row.parents, row.has_started_over = None, None, False
+
+    def _count_own_cache(self, rows: Rows, size: int) -> None:
+        self._own_cache_bytes += size - rows.slot.state_bytes
+        rows.slot.state_bytes = size
+
+    def _follow(self, rows: Rows) -> None:
+        """Brings the row's blocks into line with what its last step has made of it."""
+        row: Row = rows.slot.state
+        if row.has_started_over or (row.block_tables and not self._plan.is_paged(row)):
+            self.free(rows)
+        elif row.parents is not None and row.block_tables:
+            before = row.block_tables
+            row.block_tables = [list(map(self._blocks.share, before[n])) for n in row.parents]
+            row.parents = None
+            for table in before:
+                self._blocks.release(table)
+
+    def _own_blocks(self, row: Row) -> int:
+        """At least so many blocks are used by no other row."""
+        table, users = row.block_tables[0] if row.block_tables else [], self._blocks.users
+        shared = sum(users[each.block] > len(row.block_tables) for each in row.prefixes)
+        count = len(set().union(*row.block_tables)) if row.block_tables[1:] else len(table)
+        return count - shared + len(row.source_block_table)
+
+    def _needed_blocks(self, row: Row) -> int:
+        """At most so many more blocks hold all the row's tokens."""
+        if row.allotted_tokens >= row.length:
+            return 0
+        beams, blocks = len(row.beams), blocks_for(row.length)
+        if row.block_tables:
+            # A beam that shares its last block with another must copy it before it writes.
+            return beams if beams > 1 else blocks - len(row.block_tables[0])
+        shared = row.shared_length // BLOCK
+        return shared + beams * (blocks - shared) + blocks_for(self._plan.source_length(row.job))
+
+    def _extend(self, row: Row) -> None:
+        pool, first_table = self._blocks, row.block_tables[0]
+        shared = row.shared_length // BLOCK if row.beams[1:] else 0
+        for table in row.block_tables:
+            if table and row.computed % BLOCK and pool.users[table[-1]] > 1:
+                self._copy_last_block(table)
+            while len(table) < blocks_for(row.length):
+                is_shared = table is not first_table and len(table) < shared
+                table.append(pool.share(first_table[len(table)]) if is_shared else pool.take())
+        missing = blocks_for(self._plan.source_length(row.job)) - len(row.source_block_table)
+        row.source_block_table += [pool.take() for _ in range(missing)]
+        row.allotted_tokens = row.length
+
+    @torch.inference_mode()
+    def _copy_last_block(self, table: list[int]) -> None:
+        old, new = table[-1], self._blocks.take()
+        by_block = self._pool.unflatten(2, (-1, BLOCK))
+        by_block[:, :, new] = by_block[:, :, old]
+        self._blocks.release([old])
+        table[-1] = new
+
+    # The prefix cache.
+
+    def _key(self, row: Row, prefixes: list[Prefix]) -> Key:
+        """That of the row's block after these. The author's own text is no client's secret."""
+        end = (len(prefixes) + 1) * BLOCK
+        scope = _EVERYONE if end <= row.job.public_tokens else row.cache_scope
+        return prefixes[-1] if prefixes else None, scope, tuple(row.beams[0][end - BLOCK : end])
+
+    def _known_prefixes(self, row: Row) -> list[Prefix]:
+        """The row's prefixes, with those that other rows have computed since. The last token is
+        always left, since its logits are needed."""
+        prefixes = list(row.prefixes)
+        may_share = row.cache_scope is not None and len(row.beams) == 1
+        while may_share and (len(prefixes) + 1) * BLOCK < row.length:
+            if not (prefix := self._blocks.find(self._key(row, prefixes))):
+                break
+            prefixes.append(prefix)
+        return prefixes
+
+    def _use_known_prefixes(self, row: Row) -> None:
+        if row.length - row.computed > 1:
+            for prefix in self._known_prefixes(row)[len(row.prefixes) :]:
+                self._adopt(row, prefix)
+            row.computed = max(row.computed, len(row.prefixes) * BLOCK)
+
+    def _publish(self, row: Row) -> None:
+        """Makes the row's full blocks known, as long as it has only one beam's."""
+        may_share = row.cache_scope is not None and len(row.block_tables) == 1
+        while may_share and (len(row.prefixes) + 1) * BLOCK <= row.computed:
+            key, block = self._key(row, row.prefixes), row.block_tables[0][len(row.prefixes)]
+            outlives_request = not isinstance(key[1], int)
+            self._adopt(row, self._blocks.publish(key, block, outlives_request))
+
+    def _adopt(self, row: Row, prefix: Prefix) -> None:
+        table, place = row.block_tables[0], slice(len(row.prefixes), len(row.prefixes) + 1)
+        self._blocks.share(prefix.block)
+        self._blocks.release(table[place])
+        table[place] = [prefix.block]
+        row.prefixes.append(prefix)

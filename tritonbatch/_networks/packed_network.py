@@ -90,8 +90,10 @@ class PackedCall:
 
     def run(self, net: nn.Module, arguments: dict[str, Any]) -> Any:
         method, replacements = self._method, private_tables(net, self._method.rescaling_tables)
+        packed = tuple(f"{path}." for path in method.layers)
         for path, token_bytes in method.token_wise.items():
-            replacements[path] = functools.partial(self._token_wise, token_bytes)
+            if not path.startswith(packed):
+                replacements[path] = functools.partial(self._token_wise, token_bytes)
         for path in method.embeddings if self._packing.places.is_cpu else ():
             replacements[path] = self._embed
         for path in method.layers:

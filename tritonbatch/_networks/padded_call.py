@@ -75,6 +75,8 @@ def run_without_padding(
     aligned |= {"attention_mask": alignment.mask.to(mask.dtype), "return_dict": True}
     if method.makes_cache:
         aligned["use_cache"] = False
+    if hasattr(net.config, "use_mems_eval"):  # This is XLNet's cache.
+        aligned["use_mems"] = False
     pad: Any = getattr(net.config, "pad_token_id", None)
     is_token = isinstance(pad, int) and 0 <= pad < getattr(net.config, "vocab_size", 0)
     if tokens is not None and is_token and (method.packs or method.makes_cache):

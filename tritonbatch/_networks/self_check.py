@@ -30,6 +30,7 @@ _MASK = ("111110000", "111111111", "000001111", "100000000")
 _LONG_MASK = tuple(("1" * length).ljust(23, "0") for length in (17, 23, 16, 13))
 # Once packed, each of the first two rows lies beside one of the other two.
 _HALVES = ([1, 2], [0, 3])
+_CHARACTERS = 128
 
 
 def self_check(
@@ -66,10 +67,12 @@ def _reason(error: Exception) -> str:
 
 def trial_ids(net: Any, shape: tuple[int, ...], seed: int = 0) -> torch.Tensor:
     """Random tokens. Special ones, which some heads look for, are at the ends of a vocabulary."""
-    table = net.get_input_embeddings().weight
+    try:
+        count = len(net.get_input_embeddings().weight)
+    except (NotImplementedError, AttributeError):  # Canine hashes characters, and has no table.
+        count = getattr(net.config, "vocab_size", _CHARACTERS)
     random = torch.Generator().manual_seed(seed)
-    ids = torch.randint(len(table) // 4, len(table) * 3 // 4, shape, generator=random)
-    return ids.to(table.device)
+    return torch.randint(count // 4, count * 3 // 4, shape, generator=random).to(net.device)
 
 
 class _SelfCheck:

@@ -154,7 +154,7 @@ class Verdicts:
             text = f"runs with its padding, because {method}"
         elif method.reason_to_run_apart:
             rows = "its rows" if method.mixes_rows else "rows of different lengths"
-            text = f"runs {rows} apart, because in a shared call {method.reason_to_run_apart}"
+            text = f"runs {rows} apart, because {method.reason_to_run_apart}"
         elif method.reason_for_padding:
             text = f"runs with its padding, because {method.reason_for_padding}"
         else:

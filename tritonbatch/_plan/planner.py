@@ -2,15 +2,14 @@
 
 import functools
 import math
-import statistics
-from collections import deque
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .. import _kernel
 from .._spec.options import Options, round_up
-from .cost import CallSize, Cost, CostModel
+from .cost import CallSize, Cost
 from .memory import MemoryLimit
+from .slices import SliceController
 
 # For each input: elements per position, number of variable axes, bytes per position, whether it is
 # packed, and whether max_elements applies to it, which it does not to state.
@@ -23,10 +22,8 @@ Plan = list[list[list[int]]]
 _LEAST_SAVED_SHARE, _LEAST_SAVED_SECONDS = 0.1, 200e-6
 _LEAST_FIXED = 20e-6  # The library's own work for each call takes this long, whatever a fit says.
 _TRIAL_SECONDS = 2e-3  # Faster calls have too little to gain from a trial cut.
-SLICE_SECONDS = 0.010
-SLICE_FIXED_COSTS = 7  # The default slice spends at most a seventh of its time on the fixed cost.
-_PAUSING_FIXED_COSTS = 70  # A call that can be paused may be this many fixed costs long.
-_PAUSING_MEMORY_SHARE = 0.75  # It leaves the rest of each budget to the calls that interrupt it.
+# A call that can be paused leaves the rest of each budget to the calls that interrupt it.
+_PAUSING_MEMORY_SHARE = 0.75
 
 
 class Item(Protocol):
@@ -46,13 +43,13 @@ class Planner:
     """
     Attributes:
         cuts_by_cost: If not, only the budgets cut a call.
-        least_slice_elements: A slice may be this large before any call has been timed.
     """
 
     def __init__(self, options: Options, max_batch_size: int) -> None:
-        self.costs = CostModel()
+        self.controller = SliceController(options.time_slice_ms)
+        self.costs = self.controller.costs
         self.options = options
-        self.cuts_by_cost, self.least_slice_elements = options.plan == "auto", 0
+        self.cuts_by_cost = options.plan == "auto"
         allowed = options.allowed_rows
         filled = round_up(max_batch_size, allowed)
         self.max_rows = (options.max_rows or filled) if max_batch_size else 1
@@ -60,7 +57,6 @@ class Planner:
             self.max_rows = min(self.max_rows, allowed[-1])
         self.memory = MemoryLimit()
         self._wasteful_batches = 0
-        self._gap_shares: deque[float] = deque(maxlen=9)
         self._cutter = functools.lru_cache(maxsize=64)(self._new_cutter)
 
     def _new_cutter(self, geometry: Geometry) -> _kernel.Cutter:
@@ -147,18 +143,6 @@ class Planner:
         """How much of the tightest of the budgets for memory a call takes."""
         return max(size.budget_share, size.elements / max(self.memory.elements, 1))
 
-    def observe_gap(self, share: float) -> None:
-        """Learns what share of a call's time is its longest stretch with no chance to pause."""
-        self._gap_shares.append(share)
-
-    def _slice_seconds(self, cost: Cost, pauses: bool) -> float:
-        """How long a call may take. Urgent work waits for its longest stretch without a pause."""
-        gap = statistics.median(self._gap_shares) if pauses else 1.0
-        if self.options.time_slice_ms is not None:
-            return max(self.options.time_slice_ms / 1000, 1.25 * cost.fixed) / gap
-        efficient = min(SLICE_FIXED_COSTS / gap, _PAUSING_FIXED_COSTS) * cost.fixed
-        return max(SLICE_SECONDS / gap, efficient)
-
     def slices(
         self, items: list[Any], geometry: Geometry, interruptible: bool = False, room: float = 1.0
     ) -> Plan:
@@ -167,21 +151,16 @@ class Planner:
         `interruptible` tells whether there is a more urgent level, and `room` is the share of the
         budgets for memory that a call may take.
         """
-        # A fit is not trusted far beyond its samples, so calls start small and grow.
-        cost, cutter = self._cost() if self.cuts_by_cost else None, self._cutter(geometry)
-        most = max(self.costs.largest * (4 if cost else 2), self.least_slice_elements)
-        most = min(self.memory.elements, most if self.cuts_by_cost else 2.0**53)
-        pauses = interruptible and bool(self._gap_shares)
-        room *= _PAUSING_MEMORY_SHARE if pauses else 1.0
+        controller, cutter = self.controller, self._cutter(geometry)
+        cost = self._cost() if self.cuts_by_cost else None
+        most = controller.trusted_size() if self.cuts_by_cost else 2.0**53
+        most = min(self.memory.elements, most)
+        may_pause = interruptible and controller.has_seen_pauses
+        room *= _PAUSING_MEMORY_SHARE if may_pause else 1.0
         if room < 1:
             whole = self.size(items, geometry)
             most = min(most, max(room, 0) * whole.elements / max(self.memory_share(whole), 1e-12))
         if cost is None:
             return cutter.cut(items, Cost(1.0, 1 / (most + 1)), most, math.inf)[0]
-        seconds, calls = self._slice_seconds(cost, pauses), self.costs.calls
-        early = calls < 64
-        if self.options.time_slice_ms is None and calls % (4 if early else 64) == 0:
-            # A fixed cost that is fitted too low gives slices too short ever to correct it.
-            row = cost.seconds(self.size([_Rows(1, items[0].size)], geometry))
-            seconds = max(seconds, (4.5 if early else 2.5) * row)
-        return cutter.cut(items, cost, most, seconds)[0]
+        one_row = cost.seconds(self.size([_Rows(1, items[0].size)], geometry))
+        return cutter.cut(items, cost, most, controller.seconds(cost, one_row, may_pause))[0]

@@ -43,10 +43,13 @@ class _State:
 
 
 class PaddedStore:
-    slices_itself, can_repeat_steps = False, True
+    can_evict = False  # Only the model could make the state again, and it might make another.
+    can_repeat_steps = True
 
     def __init__(self, signature: Signature, device: Device) -> None:
         self._fields, self._device = signature.state, device
+        self.used_bytes, self._budget = 0, signature.options.max_state_bytes
+        self._promised: dict[Rows, float] = {}  # What the steps that are under way may add.
         self._keeps_finished = bool(signature.config.sequences)
         self._longest = max(signature.options.allowed_lengths, default=math.inf)
         self._initial = {f.name: default_for(f, 1, [0] * len(f.axes)) for f in self._fields}
@@ -65,7 +68,7 @@ class PaddedStore:
             first = Layout([*inputs.fields, *fresh], inputs=len(inputs.fields))
         return _Layouts(first, later, Layout(constants))
 
-    def reserve(self, rows: Rows) -> None:
+    def start(self, rows: Rows) -> None:
         inputs, earlier = rows.group.layout, rows.slot.state
         if earlier:
             state = _State(earlier.sizes, earlier.arrays)
@@ -76,7 +79,20 @@ class PaddedStore:
         rows.size += state.sizes
         rows.group = Group(state.layouts.first, rows.group.settings, rows.group.exact_sizes)
 
-    def growth(self, rows: Rows) -> float:
+    def free_bytes(self) -> float:
+        return self._budget - self.used_bytes - sum(self._promised.values())
+
+    def needs(self, rows: Rows) -> tuple[int, int, float, int]:
+        """A first step takes in the whole of the row's input, as a prompt's does."""
+        self._promised.pop(rows, None)  # A row that waits has no step under way.
+        tokens = 1 if rows.slot.calls else max(sum(rows.size), 1)
+        return tokens, tokens, self._growth(rows), rows.slot.state_bytes
+
+    def allot(self, rows: Rows) -> None:
+        self._promised[rows] = self._growth(rows)
+
+    def _growth(self, rows: Rows) -> float:
+        """The most bytes that the row's next step is expected to add."""
         if rows.slot.calls:
             return math.inf if self._later_growth is None else self._later_growth
         if self._first_growth is None:
@@ -146,6 +162,7 @@ class PaddedStore:
                 continue
             state = together.members[index] = _State(sizes, {}, together, each.slot.state.layouts)
             each.slot.state, each.slot.state_bytes = state, size
+            self.used_bytes += size
             if not done[index]:
                 self._describe_next_step(each, state)
         if self._keeps_finished:
@@ -167,10 +184,10 @@ class PaddedStore:
         if rows.group.layout is not later:
             rows.group = Group(later, rows.group.settings, later.exact_sizes(rows.size))
 
-    def evict(self, rows: Rows) -> bool:
-        return False  # Only the model could make the state again, and it might make another.
-
     def free(self, rows: Rows) -> None:
         state = rows.slot.state
+        self._promised.pop(rows, None)
+        self.used_bytes -= rows.slot.state_bytes
+        rows.slot.state_bytes = 0
         if together := state.together:
             together.members[together.members.index(state)] = state.together = None

@@ -2,15 +2,27 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._engine.engine import Engine
-from .._engine.records import Computed, Failed, Group, Outcome, Outputs, Rows, Streamed, Unfinished
+from .._engine.records import (
+    Call,
+    Computed,
+    Failed,
+    Outcome,
+    Outputs,
+    Paused,
+    Rows,
+    Streamed,
+    Unfinished,
+)
 from .._errors import Failure, OutputError, RowError
 from .._plan.planner import Planner
-from .._plan.turns import Turns
+from .._plan.slices import SliceController
+from .._plan.step_policy import Demand, Limits, StepPolicy
 from .._tensors.arrays import as_array, on_host
 from .._tensors.batch import Batch
 from .._tensors.carried import Carried
@@ -19,35 +31,30 @@ from .folding import Folder
 from .sequences import Sequences
 from .store import Slot, Store
 
-_LEAST_ELEMENTS = 256  # While its cost is unknown, a step may take this many small rows at once.
+_FIRST_STEP_TOKENS = 64  # While its cost is unknown, a step may take this many tokens.
 
 
 class Steps:
+    """The step policy chooses, the store holds the state, and this class joins the two."""
+
     def __init__(self, engine: Engine, store: Store, sequences: Sequences | None) -> None:
         signature = self._signature = engine.signature
-        self._options, self._stats = signature.options, engine.stats
+        options = self._options = signature.options
+        self._engine, self._stats = engine, engine.stats
         self._store, self._sequences, self._folder = store, sequences, Folder(signature)
         self.can_repeat_steps = store.can_repeat_steps
-        self._promised_bytes = 0.0  # What the calls that are running, or paused, may add.
+        self._policy = StepPolicy(options.max_wait_ms / 1000)
+        self._slices = SliceController(options.time_slice_ms, _FIRST_STEP_TOKENS)
         # A first step, or prefill, costs far more for each element than a later one.
-        self._planners = (
-            engine.planner,
-            Planner(signature.options, signature.config.max_batch_size),
-        )
-        for each in self._planners:
-            each.least_slice_elements = _LEAST_ELEMENTS
-            each.cuts_by_cost &= not store.slices_itself
+        self._planners = (engine.planner, Planner(options, signature.config.max_batch_size))
         self._running: dict[Rows, None] = {}
-        self._admissions = Turns(signature.options.max_wait_ms / 1000)
-        self._numbers, self._turns = itertools.count(), itertools.count(1)
-        self._group_turns: dict[Group, int] = {}
+        self._numbers = itertools.count()
 
     def held(self) -> tuple[int, int]:
         """The running rows or open sequences, and the bytes of their state. Any thread may ask."""
-        size = sum(rows.slot.state_bytes for rows in list(self._running))
         if self._sequences:
-            return len(self._sequences.kept), size + self._sequences.state_bytes
-        return len(self._running), size
+            return len(self._sequences.kept), self._sequences.state_bytes
+        return len(self._running), self._store.used_bytes
 
     def close(self) -> None:
         if self._sequences:
@@ -57,93 +64,55 @@ class Steps:
         """From here on, rows go one by one."""
         singles = [rows.cut(n, n + 1) for rows in ready for n in range(rows.count)]
         for rows in singles:
-            rows.slot = Slot(next(self._numbers), rows.request.arrived)
+            arrived = rows.request.arrived
+            rows.slot = Slot(next(self._numbers), asked_at=arrived, last_step=arrived)
             rows.context = rows.context or [{}]
             if self._sequences:
                 self._sequences.restore(rows)
-            self._store.reserve(rows)
+            self._store.start(rows)
         return singles
 
-    def allow(self, waiting: list[Rows]) -> list[Rows]:
-        """Those of the rows whose next step the budget has room for, by level and age.
-
-        Running rows come before new ones. The first of them may always go on, and so may a new row
-        when none is running, so that a full store never stands still.
-        """
-        waiting.sort(key=lambda rows: (rows.level, rows.slot.number))
-        if self._sequences:
-            return waiting  # A sequence is turned away when it starts, or not at all.
-        room = self._options.max_state_bytes - self.held()[1] - self._promised_bytes
-        running = [rows for rows in waiting if rows.slot.is_running]
-        allowed: set[Rows] = set()
-        for rows in running:
-            growth = self._store.growth(rows)
-            if growth <= max(room, 0) or not allowed:
-                allowed.add(rows)
-                room -= growth
-        is_short = len(allowed) < len(running)
-        blocked_level = math.inf
-        for rows in self._in_admission_order([r for r in waiting if not r.slot.is_running]):
-            if rows.level >= blocked_level:
-                continue
-            growth = self._store.growth(rows)
-            while growth > room and running and running[-1].level > rows.level:
-                victim = running.pop()
-                freed = victim.slot.state_bytes
-                if self._store.evict(victim):
-                    self._stop_running(victim)
-                    allowed.discard(victim)
-                    room += freed
-            if (growth > room or is_short) and (allowed or self._running or self._promised_bytes):
-                # Urgent rows wait for an aged one only if it is they who have taken its room.
-                taken = sum(r.slot.state_bytes for r in self._running if r.level < rows.level)
-                if taken and growth <= room + taken:
-                    break
-                blocked_level = rows.level
-                continue
-            allowed.add(rows)
-            room -= growth
-        return [rows for rows in waiting if rows in allowed]
-
-    def _in_admission_order(self, new: list[Rows]) -> list[Rows]:
-        if not new:
-            return new
-        oldest = {rows.level: rows.request.arrived for rows in reversed(new)}
-        leading = self._admissions.order(oldest)[0]
-        return sorted(new, key=lambda rows: rows.level != leading)
-
-    def candidates(self, allowed: list[Rows], level: int) -> tuple[list[Rows], int, Planner] | None:
-        """The rows that may share this level's next step, the index of the one that must be in it,
-        and their planner.
-
-        Groups take turns, so prefill and decode alternate. A step costs much the same for more
-        rows, so other levels fill it up.
-        """
-        own = [rows for rows in allowed if rows.level == level]
-        if not own:
+    def next_step(self, lines: list[list[Rows]], paused: Paused | None) -> Call | None:
+        """Carries out what the policy chooses from the lines, which hold the rows of each level."""
+        most_rows = self._engine.planner.max_rows
+        # Rows that have taken a step are at the front of their line.
+        fronts = (line[: len(self._running) + 2 * most_rows] for line in lines)
+        waiting = {self._demand(rows): rows for front in fronts for rows in front}
+        # A sequence is turned away when it starts, or not at all.
+        free = math.inf if self._sequences else self._store.free_bytes()
+        tokens = self._slices.size() if self._options.until else sys.maxsize
+        spare = self._slices.spare_size()
+        limits = Limits(most_rows, tokens, spare, free, self._store.can_evict, bool(paused))
+        step = self._policy.plan(list(waiting), limits, time.monotonic())
+        if not step:
             return None
-        turns = {
-            group: self._group_turns.get(group, 0) for group in dict.fromkeys(r.group for r in own)
-        }
-        group = min(turns, key=turns.__getitem__)
-        self._group_turns = turns | {group: next(self._turns)}
-        own = [rows for rows in own if rows.group == group]
-        others = [rows for rows in allowed if rows.level != level and rows.group == group]
-        leader = min(range(len(own)), key=lambda index: own[index].slot.last_turn)
-        planner = self._planners[own[leader].slot.calls > 0]
-        return (own + others)[: planner.max_rows], leader, planner
+        counts = {waiting[demand]: count for demand, count in step.tokens.items()}
+        call = self._first_call(list(counts), step.level, paused)
+        if paused and call.planner.memory_share(call.size) > paused.memory_left:
+            return None
+        for demand in step.evicted:
+            self._free(waiting[demand])
+        for rows in call.rows:
+            self._running[rows], rows.slot.is_running = None, True
+            rows.slot.tokens = counts[rows]
+            self._store.allot(rows)
+        return call
 
-    def run(self, rows: list[Rows], step: Callable[[], list[Outcome]]) -> list[Outcome]:
-        """Takes a step, and keeps its share of the budget from any calls that interrupt it."""
-        before = self._promised_bytes
-        self._promised_bytes += 0 if self._sequences else sum(map(self._store.growth, rows))
-        try:
-            return step()
-        finally:
-            self._promised_bytes = before
-            for each in rows:
-                if not (each.slot.is_running or self._sequences):
-                    self._store.free(each)  # A first step that has failed may have taken memory.
+    def _demand(self, rows: Rows) -> Demand:
+        slot, group = rows.slot, (rows.group, self._engine.lone_check.sharing_key(rows))
+        needs = self._store.needs(rows)
+        return Demand(rows.level, slot.number, slot.last_step, group, slot.is_running, *needs)
+
+    def _first_call(self, rows: list[Rows], level: int, paused: Paused | None) -> Call:
+        """The rows may be too many, or too unlike in size, for one padded call. Those that do not
+        go with the first have then waited longest when the next step is planned."""
+        planner, geometry = self._planners[rows[0].slot.calls > 0], rows[0].group.layout.geometry
+        leader, rows = rows[0], sorted(rows, key=lambda each: (each.level, each.slot.number))
+        if plan := planner.plan(rows, geometry):
+            rows = [
+                rows[n] for n in next(call[0] for call in plan if rows.index(leader) in call[0])
+            ]
+        return Call(rows, level, planner.size(rows, geometry), planner, paused)
 
     def gather(self, rows: list[Rows], filler: int) -> Batch:
         return self._store.gather(rows, filler)
@@ -160,9 +129,11 @@ class Steps:
         results: Mapping[str, Any],
         outputs: list[Outputs],
         contexts: Sequence[Any],
+        seconds: float,
     ) -> list[Outcome]:
         """Commits a step that succeeded, and says what comes of each row."""
-        options, turn, now = self._options, next(self._turns), time.monotonic()
+        options, now = self._options, time.monotonic()
+        self._slices.observe(sum([each.slot.tokens for each in rows]), seconds)
         done = self._done(results, len(contexts))
         if self._signature.shows_until:  # The client then sees that the row did not finish.
             for index, each in enumerate(rows):
@@ -172,10 +143,7 @@ class Steps:
         outcomes: list[Outcome] = []
         for each, reply, is_done, context in zip(rows, replies, done, contexts, strict=False):
             slot, each.context = each.slot, [copy_value(context) if context else {}]
-            if not slot.is_running:
-                self._admissions.last_level = each.level
-                self._running[each], slot.is_running = None, True
-            slot.calls, slot.last_turn = slot.calls + 1, turn
+            slot.calls, slot.last_step = slot.calls + 1, now
             if isinstance(reply, dict) and options.until:
                 slot.steps += 1
                 reply = self._take_outputs(each, reply, is_done, now)
@@ -217,9 +185,6 @@ class Steps:
 
     def _free(self, rows: Rows) -> None:
         self._store.free(rows)
-        self._stop_running(rows)
-
-    def _stop_running(self, rows: Rows) -> None:
         del self._running[rows]
         rows.slot.is_running = False
 

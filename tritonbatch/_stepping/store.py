@@ -12,34 +12,43 @@ from .._tensors.batch import Batch
 class Slot:
     number: int  # An older row has a lower one.
     asked_at: float  # When the server was last asked whether its request is cancelled.
+    last_step: float  # When it last took a step, or else when its request arrived.
     state: Any = None  # Only the store looks into it.
-    state_bytes: int = 0  # The store keeps it up to date.
+    state_bytes: int = 0  # What the store counts for it.
     is_running: bool = False  # Whether the store holds memory for it.
     calls: int = 0
     steps: int = 0  # The calls that gave it outputs.
-    last_turn: int = 0
+    tokens: int = 0  # Those that the policy has given it for this step.
     responded_at: float = 0.0
     outputs: dict[str, list[Any]] = field(default_factory=dict)  # Those of its earlier steps.
 
 
 class Store(Protocol):
-    """Each `Rows` here is one row with a slot.
+    """It holds state and chooses nothing. Each `Rows` here is one row with a slot.
 
     Attributes:
-        slices_itself: Whether it keeps a call of any rows within a time slice, so that the planner
-            need not cut one.
+        can_evict: Whether a row can go on after `free`, by making its state again.
         can_repeat_steps: Whether a step that is not committed leaves no trace.
     """
 
-    slices_itself: bool
+    can_evict: bool
     can_repeat_steps: bool
 
-    def reserve(self, rows: Rows) -> None:
+    @property
+    def used_bytes(self) -> int: ...
+
+    def free_bytes(self) -> float:
+        """What is left of the budget, once the steps that are under way have taken their share."""
+
+    def start(self, rows: Rows) -> None:
         """Gives a new row its state, unless its sequence has, and sets its size and group. It takes
         no memory yet, and may run on any thread."""
 
-    def growth(self, rows: Rows) -> float:
-        """The most bytes that the row's next step is expected to add."""
+    def needs(self, rows: Rows) -> tuple[Any, ...]:
+        """The fields of a `Demand`, from `tokens_left` on."""
+
+    def allot(self, rows: Rows) -> None:
+        """Gives the row the memory for its next step."""
 
     def gather(self, rows: list[Rows], filler: int) -> Batch:
         """The batch for one step, with `filler` more rows at its end."""
@@ -53,8 +62,5 @@ class Store(Protocol):
         tells which rows are finished, and is as long as the batch with its filler.
         """
 
-    def evict(self, rows: Rows) -> bool:
-        """Gives up a row's memory, if the row can later go on without it."""
-
     def free(self, rows: Rows) -> None:
-        """The row has ended, in whatever way."""
+        """The row has ended, in whatever way, or is evicted."""

@@ -18,7 +18,6 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     # Opening a file would otherwise decode its pictures, and seconds of its sound.
     "codec_whitelist": "none",
-    "analyzeduration": "500000",  # It looks for tracks in this many microseconds of the file.
     "max_probe_packets": "0",
     "max_size": "16384",  # The bytes in a packet of a WAV file. The first is searched.
 }
@@ -131,7 +130,9 @@ class Recording:
                 may_have_lost = False
             may_have_lost |= not frames
             good_packets += bool(frames)
-        if bad_packets > math.ceil(good_packets * _MOST_BAD_SHARE):
+        if self._format == "mov" and self._track.frames and not (good_packets or bad_packets):
+            raise RequestError("got a file that only refers to its sound, expected a whole one")
+        if bad_packets > (2 + good_packets * _MOST_BAD_SHARE if good_packets else 0):
             raise self._damaged()
 
     def _packets(self) -> Iterator[tuple[Any, bool]]:

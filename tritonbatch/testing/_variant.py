@@ -77,11 +77,11 @@ def stagger(model: LocalModel) -> None:
     instance = find_instance(model)
     assert instance and instance.engine.steps
     steps: Any = instance.engine.steps
-    allow, turns = steps.allow, itertools.count()
+    next_step, turns = steps.next_step, itertools.count()
 
-    def allow_late(waiting: list[Rows]) -> Any:
-        running = [rows for rows in waiting if rows.slot.is_running]
-        new = [rows for rows in waiting if not rows.slot.is_running]
-        return allow(running + new[: not running or next(turns) % 2])
+    def start_late(lines: list[list[Rows]], paused: Any) -> Any:
+        running = [rows for line in lines for rows in line if rows.slot.is_running]
+        new = [rows for line in lines for rows in line if not rows.slot.is_running]
+        return next_step([running + new[: not running or next(turns) % 2]], paused)
 
-    steps.allow = allow_late
+    steps.next_step = start_late

@@ -17,7 +17,9 @@ class TritonPythonModel(tb.Generator):
 
     def fan_out(self, row):
         heard = [each for each in windows(row["audio"]) if np.abs(each).max(initial=0) > SILENCE]
-        return {"audio": heard, "no_speech_threshold": [0.6] * len(heard)}
+        # With these, Whisper drops a window that it takes for silence, and breaks out of loops.
+        limits = {"no_speech_threshold": 0.6, "compression_ratio_threshold": 2.4}
+        return {"audio": heard} | {name: [limit] * len(heard) for name, limit in limits.items()}
 
     def fan_in(self, results):
         texts = results["text_output"].ravel()

@@ -2,14 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Set, Sized
 from typing import Any
+
+import numpy as np
 
 from ... import decode
 from ..._engine.definition import Definition
 from ..._errors import ConfigError
-from ..._generation.generation import Generation
-from ..._generation.settings import NAMES
+from ..._generation.prompts import JobMaker, plain
+from ..._generation.rows import Row
+from ..._generation.runner import Runner
+from ..._generation.self_check import plan_cache
+from ..._generation.settings import NAMES, Settings, parse_json
+from ..._generation.speech import SpeechRow
 from ..._generation.store import KeyValueStore
 from ..._networks.optimized import optimized
 from ..._networks.unpadded import wrapped_network
@@ -50,10 +56,15 @@ class Generator(Model):
     Attributes:
         net: An unmodified Hugging Face decoder or encoder-decoder, on `self.device`.
         tokenizer: Its tokenizer, or for sound and images its processor.
+        system_prompt: The system message of each chat that has none.
+        public_prefixes: Texts of your own that prompts start with. All clients share the cache of
+            these, of the system prompt and of the chat template's opening.
     """
 
     net: Any
     tokenizer: Any
+    system_prompt: str | None = None
+    public_prefixes: Sequence[str] = ()
 
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
@@ -69,7 +80,7 @@ class Generator(Model):
 
     def predict(self, batch: Batch) -> Any:
         """Takes one step for each row. It is supplied, and is not meant to be overridden."""
-        outputs = batch.compute()  # type: ignore[attr-defined]
+        outputs = self._runner.step(batch["row"].ravel().tolist())
         done = outputs.pop("done")
         outputs |= {
             name: [value] * len(done)
@@ -77,7 +88,7 @@ class Generator(Model):
             if name in self._config.outputs
         }
         if self._postprocess:
-            outputs = check_mapping(self._postprocess(outputs, batch), [])
+            outputs = dict(check_mapping(self._postprocess(outputs, batch), []))
         return {**outputs, "done": done}
 
     def _definition(self, config: ModelConfig) -> Definition:
@@ -104,19 +115,28 @@ class Generator(Model):
         self._config, self._options = config, with_parameters(options, config.parameters)
         self.net.eval()
         self.net = optimized(self.net) if wrapped_network(self.net) is None else self.net
-        self._generation = generation = Generation(self.net, processor)
+        # An adapter of PEFT lies within the layers of its base, which takes the steps.
+        base = self.net.get_base_model() if hasattr(self.net, "get_base_model") else self.net
+        if isinstance(self.public_prefixes, str) or not isinstance(self.system_prompt, str | None):
+            raise ConfigError("expected a text as system_prompt, and a list as public_prefixes")
+        self._jobs = JobMaker(base, processor, self.system_prompt, self.public_prefixes)
+        budget = self._options.max_state_bytes
+        plan = plan_cache(self.net, self._jobs, budget)
+        self._jobs.fits = lambda job, new_tokens: plan.most_bytes(job, new_tokens) <= budget
+        pool = plan.new_pool(budget)
+        self._runner = Runner(base, plan, pool)
         hooks = definition.hooks
         self._preprocess, self._postprocess = hooks.preprocess, hooks.postprocess
         fan_out = hooks.fan_out and functools.partial(_with_settings, hooks.fan_out)
         return dataclasses.replace(
             definition,
             hooks=dataclasses.replace(
-                hooks, fan_out=fan_out, preprocess=self._make_jobs, postprocess=None
+                hooks, fan_out=fan_out, preprocess=self._make_rows, postprocess=None
             ),
             inputs={**self._standard_inputs(config, processor), **self.inputs},
             options=options,
             make_store=lambda signature, device: KeyValueStore(
-                generation, signature.options, device
+                plan, pool, signature.options, device
             ),
         )
 
@@ -134,25 +154,48 @@ class Generator(Model):
                 inputs[name] = Input(default=[blank] if -1 in tensor.dims else blank)
         return inputs
 
-    def _make_jobs(self, rows: Batch) -> Mapping[str, Any]:
-        """Follows the author's own `preprocess`, whose rows win over the client's."""
+    def _make_rows(self, rows: Batch) -> Mapping[str, Any]:
+        """Follows the author's own `preprocess`, whose values win over the client's."""
         made = self._preprocess(rows) if self._preprocess else {}
         used_up = "text_input" if "messages" in made else None
         columns = {**{k: column for k, column in rows.items() if k != used_up}, **made}
-        ours = (LEVEL_PARAMETER, "priority", *self._options.group_by)
-        reads_parameters = "sampling_parameters" in self._config.inputs
-        jobs = []
-        for values, sent in zip(
+        sent_names = self._config.inputs.keys() - made.keys()
+        generating = []
+        for values, parameters in zip(
             zip(*columns.values(), strict=True), rows.row_parameters, strict=True
         ):
-            parameters = {k: v for k, v in sent.items() if reads_parameters and k not in ours}
-            job = self._generation.jobs.make(dict(zip(columns, values, strict=True)), parameters)
-            unwanted = (*job.unwanted, *_NEVER_SENT)
-            job = dataclasses.replace(
-                job, streams=job.streams and self._config.decoupled, unwanted=unwanted
-            )
-            jobs.append(self._generation.fitted(job, self._options.max_state_bytes))
-        return {"job": jobs}
+            row = dict(zip(columns, values, strict=True))
+            job = self._jobs.make(row, self._settings(row, parameters, sent_names))
+            streams, unwanted = job.streams and self._config.decoupled, job.unwanted
+            job = dataclasses.replace(job, streams=streams, unwanted=(*unwanted, *_NEVER_SENT))
+            is_whisper = self._jobs.is_speech and hasattr(job.config, "no_timestamps_token_id")
+            kind = SpeechRow if is_whisper else Row
+            generating.append(kind(job, self._jobs.net, self._jobs.tokenizer))
+        return {"row": generating}
+
+    def _settings(
+        self, row: Mapping[str, Any], parameters: Mapping[str, Any], sent_names: Set[str]
+    ) -> Settings:
+        """Reads them from `sampling_parameters`, from inputs with their names, and from the
+        request's parameters."""
+        text = plain("sampling_parameters", row.get("sampling_parameters"))
+        listed = parse_json("sampling_parameters", text, dict) if text else {}
+        # Only where parameters take the place of that input is an unknown one a misspelt setting.
+        are_all_settings = not text and "sampling_parameters" in self._config.inputs
+        ours = (LEVEL_PARAMETER, "priority", *self._options.group_by)
+        parameters = {
+            name: value
+            for name, value in parameters.items()
+            if name in NAMES or (are_all_settings and name not in ours)
+        }
+        inputs = {k: value for k in NAMES & row.keys() if (value := plain(k, row[k])) != ""}
+        fixed = {name: inputs.pop(name) for name in inputs.keys() - sent_names}
+        for name in inputs.keys() & {*listed, *parameters} & self.inputs.keys():
+            if np.array_equal(inputs[name], self.inputs[name].default):
+                del inputs[name]  # The client has not sent this input.
+        if "sampling_parameters" not in sent_names:
+            fixed, listed = listed | fixed, {}
+        return Settings.read(listed, parameters, inputs, fixed=fixed)
 
 
 def _with_settings(fan_out: Callable[[Batch], Any], row: Batch) -> Any:

@@ -1,0 +1,16 @@
+import torch
+
+import tritonbatch as tb
+
+
+class TritonPythonModel(tb.Model):
+    inputs = {"input_ids": tb.Input(mask="mask", bounds=(0, 999))}
+
+    def load(self):
+        torch.manual_seed(0)
+        net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
+        # An urgent call may now run between two layers, so predict must keep nothing on self.
+        self.net = tb.interruptible(tb.optimized(net))
+
+    def predict(self, batch):
+        return {"embedding": (self.net(batch["input_ids"]) * batch["mask"][..., None]).sum(1)}

@@ -1,0 +1,287 @@
+"""Finds out at load which cache gives a network the logits of `generate()`: ours, or its own."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationMixin
+
+from .._current import switched_on
+from .._errors import ConfigError
+from .._log import log
+from .._networks.comparing import is_close
+from .._networks.copies import trial
+from .._networks.packed_network import Method
+from .._networks.packing import UnsupportedError
+from .._networks.samples import find_sample
+from .._networks.self_check import trial_ids
+from .._networks.unpadded import method_of
+from .._networks.watching import Watcher
+from .attention import Run
+from .blocks import BLOCK, blocks_for
+from .network import SteppedNetwork
+from .own_cache import OwnCache
+from .prompts import Job, JobMaker
+from .rows import Row
+from .settings import Settings
+
+_TRIAL_LENGTHS, _TRIAL_TOKENS = (19, 5), 4
+_LEAST_LONG_ROW = 600
+
+
+@dataclass
+class CachePlan:
+    """Where a network's rows keep their keys and values, and how much memory those take.
+
+    Attributes:
+        network: It computes on our paged cache. With None, every row uses the network's own.
+        longest_paged: A longer row would rescale the positions of the others, and so goes apart.
+        fixed_source_length: The positions that an encoder makes of any sound or image.
+    """
+
+    network: SteppedNetwork | None = None
+    longest_paged: int = 0
+    fixed_source_length: int = 0
+    block_bytes: int = 0
+    own_fixed_bytes: int = 0
+    own_token_bytes: int = 0
+
+    def is_paged(self, row: Row) -> bool:
+        return row.length <= self.longest_paged
+
+    def first_tokens(self, row: Row) -> int:
+        """The tokens that the network's own cache takes in at once."""
+        return min(max(len(row.job.prompt), self.longest_paged), row.length)
+
+    def source_length(self, job: Job) -> int:
+        if job.source is None:
+            return 0
+        return self.fixed_source_length if job.source.is_floating_point() else job.input_tokens
+
+    def own_bytes(self, job: Job, length: int) -> int:
+        tokens = length + self.source_length(job)
+        return job.beams * (self.own_fixed_bytes + self.own_token_bytes * tokens)
+
+    def most_bytes(self, job: Job, new_tokens: int) -> int:
+        """The most that the job can take with so many new tokens."""
+        length = len(job.prompt) + new_tokens
+        shared = (len(job.prompt) - 1) // BLOCK
+        # A beam may hold one more block for a moment, while it copies its last.
+        own = blocks_for(min(length, self.longest_paged)) - shared + (job.beams > 1)
+        blocks = shared + job.beams * own + blocks_for(self.source_length(job))
+        apart = self.own_bytes(job, length) if length > self.longest_paged else 0
+        return max(blocks * self.block_bytes, apart)
+
+    def new_pool(self, budget: int) -> torch.Tensor:
+        """`[layers, 2, places, heads, size]`. Its pages take no memory until they are written."""
+        if not self.network:
+            return torch.empty(0, 2, 0)
+        layers, pair, *head = self.network.token_shape
+        shape = (layers, pair, budget // self.block_bytes * BLOCK, *head)
+        return torch.empty(shape, dtype=self.network.dtype, device=self.network.net.device)
+
+
+def plan_cache(served: Any, jobs: JobMaker, budget: int) -> CachePlan:
+    """`served` is the network as the author gave it, whose `generate()` is the measure."""
+    name = f"tb.Generator: {type(served).__name__}"
+    with trial(served), switched_on("plain"):
+        try:
+            check = _SelfCheck(served, jobs, budget)
+            plan, problem = check.find_plan()
+        except Exception as error:
+            cause = error if isinstance(error, UnsupportedError) else _raised(error)
+            raise ConfigError(
+                f"{name} cannot be served step by step, because {cause}. To serve it one request "
+                "at a time, call its generate() in the predict of a tb.Model"
+            ) from error
+    if plan.network:
+        size = plan.block_bytes // BLOCK
+        log.info(f"{name} takes steps, with {size} bytes of cache for each token")
+    else:
+        log.info(f"{name} steps each row by itself, with its own cache, because {problem}")
+    return plan
+
+
+def _raised(error: Exception) -> str:
+    return f"a trial raised {type(error).__name__}: {error}"
+
+
+class _SelfCheck:
+    def __init__(self, served: Any, jobs: JobMaker, budget: int) -> None:
+        self._served, self._net, self._maker, self._budget = served, jobs.net, jobs, budget
+        self._jobs = self._trial_jobs()
+        self._texts, self._logits = zip(*map(self._generate, self._jobs), strict=True)
+
+    def find_plan(self) -> tuple[CachePlan, str]:
+        """The plan and, if it has no paged cache, the reason."""
+        net, context, plan, problem = self._net, self._maker.context, CachePlan(), ""
+        for gathers in (False, True) if self._maker.has_encoder else (False,):
+            try:
+                network = SteppedNetwork(net, self._jobs[0].source, context, gathers)
+                longest = self._longest_paged()
+                plan.fixed_source_length = self._compare_steps(network)
+                self._compare_a_long_row(network, longest)
+            except Exception as error:
+                cause = str(error) if isinstance(error, UnsupportedError) else _raised(error)
+                problem = problem or cause
+            else:
+                plan.network, plan.longest_paged = network, longest
+                plan.block_bytes = BLOCK * math.prod(network.token_shape) * network.dtype.itemsize
+                break
+        if plan.longest_paged < context:
+            self._compare_own_cache(plan)
+        return plan, problem
+
+    def _trial_jobs(self) -> list[Job]:
+        net, jobs = self._net, self._maker
+        language = "en" if getattr(jobs.config, "lang_to_id", None) else None
+        settings = Settings(_TRIAL_TOKENS, temperature=0, num_beams=1, language=language)
+        if net.main_input_name != "input_ids":
+            found = find_sample(net)
+            if not found:
+                raise UnsupportedError("no input for its encoder can be made up")
+            source = found[0].kwargs[net.main_input_name].cpu()
+            return [jobs.job(None, each, settings) for each in (source, source.flip(-1) / 2)]
+        ids = [trial_ids(net, (1, length), length).cpu() for length in _TRIAL_LENGTHS]
+        if jobs.has_encoder:
+            return [jobs.job(None, each, settings) for each in ids]
+        return [jobs.job(each[0].tolist(), None, settings) for each in ids]
+
+    def _generate(self, job: Job) -> tuple[list[int], list[torch.Tensor]]:
+        """The prompt with what `generate()` adds to it, and the logits of each new token."""
+        net, prompt = self._net, torch.tensor([job.prompt], device=self._net.device)
+        given: dict[str, Any] = {"input_ids": prompt}
+        if job.source is not None:
+            source = job.source.to(
+                net.device, net.dtype if job.source.is_floating_point() else None
+            )
+            given = {net.main_input_name: source, "decoder_input_ids": prompt}
+        if "input_ids" in given:
+            given["attention_mask"] = torch.ones_like(given["input_ids"])
+        # Whisper's own `generate` builds its prompt and its segments, which are tested apart.
+        generate = self._served.generate
+        if self._maker.is_speech:
+            generate = GenerationMixin.generate.__get__(net)
+        found = generate(
+            **given,
+            max_new_tokens=_TRIAL_TOKENS,
+            min_new_tokens=_TRIAL_TOKENS,
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            stop_strings=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return found.sequences[0].tolist(), [each[0].float() for each in found.logits]
+
+    def _require_logits(self, found: torch.Tensor, row: int, computed: int, how: str) -> None:
+        """The logits after so many tokens of a trial's text must be those of `generate()`."""
+        made = computed - len(self._jobs[row].prompt)
+        if made >= 0 and not is_close(found, self._logits[row][made], self._net.dtype):
+            raise UnsupportedError(f"its logits differ from those of generate() {how}")
+
+    def _longest_paged(self) -> int:
+        context = self._maker.context
+        if self._maker.has_encoder:
+            return context
+        method = method_of(self._net)
+        if isinstance(method, Method):
+            return min(method.shared_length, context)
+        # Without the self-check's word, a row goes apart wherever its config may rescale positions.
+        stated = _stated_numbers(self._net.config, "original_max_position")
+        return min([*stated, context])
+
+    def _new_pool(self, network: SteppedNetwork, blocks: int) -> torch.Tensor:
+        layers, pair, *head = network.token_shape
+        shape = (layers, pair, blocks * BLOCK, *head)
+        return torch.full(shape, math.nan, dtype=network.dtype, device=self._net.device)
+
+    def _compare_steps(self, network: SteppedNetwork) -> int:
+        """Feeds two rows what `generate()` gave them, with the second joining a step late, and
+        then many copies of one row at once. Returns the length of the encoder's output."""
+        jobs, texts = self._jobs, [each[:-1] for each in self._texts]
+        keys = [network.source_keys(job.source) for job in jobs if job.source is not None]
+        lengths = [each.shape[2] for each in keys] or [0, 0]
+        each = blocks_for(max(*lengths, *map(len, texts)))
+        blocks = torch.arange(4 * each).view(each, 4).T.tolist()  # No two of a row are neighbours.
+        pool = self._new_pool(network, 4 * each)
+        for row, source_keys in enumerate(keys):
+            network.write(pool, blocks[2 + row], source_keys)
+        computed = [0, 0]
+        while rows := [n for n in (0, 1) if computed[n] < len(texts[n]) and (computed[0] or not n)]:
+            runs = []
+            for n in rows:
+                first = computed[n]
+                computed[n] += 1 if network.gathers else max((len(jobs[n].prompt) - first) // 2, 1)
+                tokens = texts[n][first : computed[n]]
+                runs.append(Run(tokens, first, blocks[n], blocks[2 + n], lengths[n]))
+            # A layer that numbers its tokens by itself would take each of them for the first.
+            with contextlib.nullcontext() if keys else Watcher(1):
+                logits = network.step(pool, runs, [True] * len(runs))
+            for n, found in zip(rows, logits, strict=True):
+                self._require_logits(found, n, computed[n], "when rows share a step")
+        # Experts that take only so many tokens would let the rows of a step crowd each other out.
+        capacity = max(_stated_numbers(self._net.config, "capacity"), default=0)
+        if capacity:
+            last = Run(texts[0][-1:], len(texts[0]) - 1, blocks[0], blocks[2], lengths[0])
+            (found,) = network.step(pool, [last] * (capacity + 1), [False] * capacity + [True])
+            self._require_logits(found, 0, len(texts[0]), "when many rows share a step")
+        return lengths[0]
+
+    def _compare_a_long_row(self, network: SteppedNetwork, longest: int) -> None:
+        """A window, or a scale that grows with the position, shows only far into a row. Computing
+        such a row would take long, so both caches are filled with the same made-up keys."""
+        net, (layers, _, heads, size) = self._net, network.token_shape
+        if self._maker.has_encoder:
+            return
+        reaches = _stated_numbers(net.config, "window", "chunk_size", "floor_scale")
+        fitting = self._budget // (math.prod(network.token_shape) * network.dtype.itemsize)
+        length = max([_LEAST_LONG_ROW, *(each + 2 * BLOCK for each in reaches if each < longest)])
+        blocks = (min(length, longest, fitting) - 1) // BLOCK
+        if blocks < 2:
+            return
+        # The first block has far larger values than the one that repeats, so a window shows.
+        pool, table = self._new_pool(network, 3), [0, *[1] * (blocks - 1), 2]
+        made_up = torch.randn(2, 2 * BLOCK, heads, size, generator=torch.Generator().manual_seed(0))
+        made_up[1, :BLOCK] *= blocks
+        pool[:, :, : 2 * BLOCK] = made_up.to(pool)
+        places = torch.tensor([block * BLOCK + n for block in table[:-1] for n in range(BLOCK)])
+        cache = DynamicCache(config=net.config)
+        for layer in range(layers):
+            cache.update(*pool[layer][:, places].transpose(1, 2)[:, None], layer)
+        token = self._texts[0][:1]
+        ids, position = (torch.tensor([each], device=net.device) for each in (token, [len(places)]))
+        expected = net(ids, position_ids=position, **{network.cache_name: cache}).logits[0, -1]
+        (found,) = network.step(pool, [Run(token, len(places), table, [], 0)], [True])
+        if not is_close(found, expected.float(), net.dtype):
+            raise UnsupportedError("its logits differ far into a row")
+
+    def _compare_own_cache(self, plan: CachePlan) -> None:
+        """Two rows take turns, which shows a network that keeps a row's state on itself."""
+        rows = [Row(job, self._net, self._maker.tokenizer) for job in self._jobs]
+        for row, text in zip(rows, self._texts, strict=True):
+            row.beams = [text]
+        caches = [OwnCache(self._net, row, len(row.job.prompt)) for row in rows]
+        sizes = []
+        for made in range(_TRIAL_TOKENS):
+            for number, (row, cache) in enumerate(zip(rows, caches, strict=True)):
+                end = len(row.job.prompt) + made
+                self._require_logits(cache.logits(row, end)[0], number, end, "when rows take turns")
+            sizes.append(caches[0].size())
+        plan.own_token_bytes = max(sizes[-1] - sizes[-2], 0)
+        tokens = len(self._texts[0]) - 1 + plan.source_length(self._jobs[0])
+        plan.own_fixed_bytes = max(sizes[-1] - tokens * plan.own_token_bytes, 1)
+
+
+def _stated_numbers(config: Any, *words: str) -> list[int]:
+    """The whole numbers that a config, or one within it, has under a name with any of the words."""
+    found, settings = [], config if isinstance(config, dict) else config.to_dict()
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            found += _stated_numbers(value, *words)
+        elif type(value) is int and value > 0 and any(word in str(name) for word in words):
+            found.append(value)
+    return found
