@@ -37,7 +37,7 @@ PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN
 # Hundreds of processes import the package, so it is compiled once for all of them.
 test: lint
 	$(BIN)/python -m compileall -q tritonbatch
-	$(PYTEST) --ignore tests/hosts --ignore tests/replicas --ignore tests/image
+	$(PYTEST) --ignore tests/hosts/other_servers --ignore tests/replicas --ignore tests/image
 
 lint: install
 	$(BIN)/ruff check .
@@ -55,7 +55,7 @@ format: install
 sanitize: sanitized-build install
 	cd build/sanitize && PATH="$(abspath $(BIN)):$$PATH" ctest --output-on-failure
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernel=build/sanitize tests/kernel
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --kernel=build/sanitize tests/csrc
 
 sanitized-build: $(VENV)/build-tools
 	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/sanitize --log-level=WARNING \
@@ -75,16 +75,16 @@ wheel: install
 
 # PyTriton and TorchServe, which needs Java 17 on PATH.
 test-hosts: $(VENV)/hosts
-	$(BIN)/pytest tests/hosts
+	$(BIN)/pytest tests/hosts/other_servers
 
 $(VENV)/hosts: $(VENV)/installed
 	$(BIN)/pip install -q torchserve==0.12.0 pyyaml
 	touch $@
 
 # Older Tritons, each from the nvidia-pytriton wheel that holds it. To choose:
-#   make test-releases RELEASES="23.12 24.05 24.08" RELEASE_TESTS=tests/server/test_strategy.py
+#   make test-releases RELEASES="23.12 24.05 24.08" RELEASE_TESTS=tests/hosts/triton/test_strategy.py
 RELEASES ?= 23.10 24.06
-RELEASE_TESTS ?= tests/server tests/ports
+RELEASE_TESTS ?= tests/engine tests/schedule tests/state tests/client tests/hosts/triton tests/ports
 WHEEL_23.10 := 0.4.1
 WHEEL_23.12 := 0.5.0
 WHEEL_24.05 := 0.5.8

@@ -38,6 +38,7 @@ SECTIONS = (
     "sequences",
     "strategy",
     "priority",
+    "urgency",
     "overload",
     "soak",
     "state_soak",

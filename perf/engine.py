@@ -23,7 +23,8 @@ from tritonbatch._engine.definition import Definition, Hooks
 from tritonbatch._engine.engine import Engine
 from tritonbatch._engine.inline import Inline
 from tritonbatch._engine.preemptive import Preemptive
-from tritonbatch._engine.records import HostCapabilities, Outputs, Request
+from tritonbatch._engine.records import HostCapabilities, Outputs
+from tritonbatch._schedule.records import Request
 from tritonbatch._spec.config import ModelConfig
 from tritonbatch._tensors.layout import Layout
 from tritonbatch.hosts._triton.heap import exempt_loaded_objects

@@ -15,7 +15,8 @@ from tritonbatch._cli.tools.report import table
 from tritonbatch._engine.definition import Definition, Hooks
 from tritonbatch._engine.engine import Engine
 from tritonbatch._engine.inline import Inline
-from tritonbatch._engine.records import HostCapabilities, Request
+from tritonbatch._engine.records import HostCapabilities
+from tritonbatch._schedule.records import Request
 from tritonbatch._spec.config import ModelConfig
 
 from . import gpu_minilm

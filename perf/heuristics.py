@@ -5,22 +5,27 @@ processor.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
+import transformers
 
 import tritonbatch as tb
 from tritonbatch._engine.definition import Definition, Hooks
 from tritonbatch._engine.engine import Engine
 from tritonbatch._engine.inline import Inline
 from tritonbatch._engine.preemptive import Preemptive
-from tritonbatch._engine.records import HostCapabilities, Request
+from tritonbatch._engine.records import HostCapabilities
+from tritonbatch._networks.optimize import winograd
+from tritonbatch._schedule.records import Request
 from tritonbatch._spec.config import ModelConfig
 
-from .rounds import Figure, interleave, mixed_lengths, ratio, sized
+from .rounds import Figure, interleave, mixed_lengths, rates, ratio, sized
 
 TENSOR = {"data_type": "TYPE_INT64", "dims": [-1], "allow_ragged_batch": True}
 CONFIG = ModelConfig.read(
@@ -80,6 +85,23 @@ def throughput(
     return rate
 
 
+@torch.inference_mode(False)
+def resnet(uses_winograd: bool) -> Any:
+    net = transformers.AutoModel.from_pretrained("microsoft/resnet-50")
+    suits = winograd.suits if uses_winograd else lambda _: False
+    with mock.patch.object(winograd, "suits", suits):
+        return tb.optimized(net)
+
+
+@torch.inference_mode()
+def gain_of_winograd() -> Figure:
+    """Unlike the other figures here, this one depends on the processor."""
+    torch.set_num_threads(1)
+    images = torch.randn(sized(8, 1), 3, 224, 224)
+    ways = {str(uses): functools.partial(resnet(uses), images) for uses in (True, False)}
+    return ratio("Winograd's convolution, in ResNet-50", *rates(ways, 7).values(), 1.0)
+
+
 def gain(rule: str, work: Callable[[], float], target: str, without: object) -> Figure:
     def run(patch: contextlib.AbstractContextManager[Any]) -> float:
         with patch:
@@ -96,13 +118,14 @@ def run() -> Iterator[Figure]:
     def nothing(*_: object) -> None:
         return None
 
-    planner = "_plan.planner.Planner"
+    yield gain_of_winograd()
+    planner = "_schedule.planner.Planner"
     yield gain("cutting calls by cost", lambda: throughput(CPU), f"{planner}.plan", nothing)
     yield gain("trial cuts", lambda: throughput(CPU), f"{planner}._trial", nothing)
     yield gain(
         "filling a call up with less urgent rows",
         lambda: throughput(GPU, levels=3),
-        "_engine.scheduler.Scheduler._fill_up",
+        "_schedule.scheduler.Scheduler._add_lower_priority_rows",
         nothing,
     )
     yield gain(
@@ -114,12 +137,12 @@ def run() -> Iterator[Figure]:
     yield gain(
         "time slices of several fixed costs",
         lambda: throughput((0.012, 1e-5), preemptive=True),
-        "_plan.slices.SLICE_FIXED_COSTS",
+        "_schedule.slices.SLICE_FIXED_COSTS",
         1,
     )
     yield gain(
         "the same for the slices of a hook",
         lambda: throughput(FREE, hook_seconds=0.011, preemptive=True),
-        "_plan.slices.SLICE_FIXED_COSTS",
+        "_schedule.slices.SLICE_FIXED_COSTS",
         1,
     )

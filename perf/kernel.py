@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import tritonbatch as tb
 from tritonbatch import _kernel
-from tritonbatch._plan.cost import Cost
+from tritonbatch._schedule.cost import Cost
 
 from .rounds import Figure, mixed_lengths, rates, ratio
 

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -18,8 +17,7 @@ from transformers import AutoModel
 import tritonbatch as tb
 from tritonbatch._cli.tools.perf_analyzer import Load, measure
 from tritonbatch._cli.tools.server import Server
-from tritonbatch._current import current
-from tritonbatch._plan.pauses import Pauses
+from tritonbatch._schedule.pauses import Pauses, running
 from tritonbatch.client import Client
 
 from .peers.tokens import NAMES
@@ -105,14 +103,14 @@ def cost_of_pause_points() -> Iterator[Figure]:
     plain = AutoModel.from_pretrained(NAMES["minilm"]).eval()
     # Both use the same weights, because two copies can differ by more than is measured here.
     marked = tb.interruptible(copy.deepcopy(plain, {id(each): each for each in plain.parameters()}))
-    current.call = SimpleNamespace(pauses=Pauses(1.0, lambda: False, print))
+    running.pauses = Pauses()
     for rows in (1, 16):
         ids = torch.full((rows, 64), 1000)
         with torch.inference_mode():
             found = rates({"on": lambda x=ids: marked(x), "off": lambda x=ids: plain(x)}, 40, 0.02)
         work = f"MiniLM on {rows} rows of 64 tokens, interruptible against plain"
         yield ratio(work, found["on"], found["off"], 0.99)
-    current.call = None
+    running.pauses = None
 
 
 def run() -> Iterator[Figure]:

@@ -12,14 +12,14 @@ import tritonclient.grpc as triton
 from .callers import Samples, inputs_of
 from .decoding import photos
 from .rounds import Figure, interleave, mixed_lengths, progress, ratio, sized
-from .serving import add_model, edit_model, serve, token_rows, workspace
+from .serving import add_model, serve, token_rows, workspace
 
 URGENT, BULK = 1, 3
 SMALL_ROWS, TOKENS = 4, 64  # The size of the small peer's batches, and of an equal bulk row.
 BASELINE = "hand"
 LABELS = {
-    "interruptible": "preemptive and interruptible",
-    "slices": "preemptive",
+    "ours": "the defaults",
+    "slices": "with no pauses",
     "inline": "inline with max_list_elements",
     "small": f"hand-written with max_batch_size {SMALL_ROWS}",
 }
@@ -92,7 +92,7 @@ def probe(url: str, model: str, traffic: Traffic, seed: int) -> Run:
 def race(url: str, names: Sequence[str], traffic: Traffic, rounds: int) -> dict[str, list[Run]]:
     progress(f"   ({', '.join(names)})")
     for name in names:
-        if name in ("interruptible", "slices"):  # They learn their costs first.
+        if name in ("ours", "slices"):  # They learn their costs first.
             probe(url, name, traffic._replace(seconds=traffic.seconds / 2), 99)
     seeds = {name: itertools.count() for name in names}
     return interleave(
@@ -113,13 +113,6 @@ def compare(
     yield ratio(f"{work}: bulk throughput", our_rate, peer_rate, kept)
 
 
-def add_interruptible(home: Any, example: str, **settings: Any) -> None:
-    add_model(home, "interruptible", example, levels=3, scheduler="preemptive", **settings)
-    hook = "    def predict("
-    added = "        self.net = tb.interruptible(self.net)\n\n"
-    edit_model(home, "interruptible", "1/model.py", hook, added + hook)
-
-
 def text() -> Iterator[Figure]:
     with workspace() as home:
         for name, rows in ((BASELINE, 64), ("small", SMALL_ROWS)):
@@ -127,8 +120,8 @@ def text() -> Iterator[Figure]:
                 home, name, "embed", "tokens.py", rows, 3, net="minilm", style="pad", optimized=1
             )
         add_model(home, "inline", "embed", rows=64, levels=3, max_list_elements=SMALL_ROWS * TOKENS)
-        add_model(home, "slices", "embed", rows=64, levels=3, scheduler="preemptive")
-        add_interruptible(home, "embed", rows=64)
+        add_model(home, "slices", "embed", rows=64, levels=3, max_retries=0)
+        add_model(home, "ours", "embed", rows=64, levels=3)
         (urgent,) = token_rows([12])
         with serve(home, supply_strategy=True) as server:
             for kind, lengths in (("equal", [TOKENS]), ("mixed", mixed_lengths(128))):
@@ -136,7 +129,7 @@ def text() -> Iterator[Figure]:
                 names = [name for name in (BASELINE, *LABELS) if equal or name != "slices"]
                 traffic = Traffic(token_rows(lengths), 128, urgent, 3, 12)
                 found = race(server.url("grpc"), names, traffic, 4 if equal else 2)
-                targets = {"interruptible": (30, 0.88), "slices": (15, 0.85)} if equal else {}
+                targets = {"ours": (30, 0.88), "slices": (15, 0.85)} if equal else {}
                 for name in names[1:]:
                     work = f"MiniLM, {kind} lengths, {LABELS[name]}, against hand-written batching"
                     yield from compare(work, found[name], found[BASELINE], targets.get(name))
@@ -147,13 +140,13 @@ def text() -> Iterator[Figure]:
 def images() -> Iterator[Figure]:
     with workspace() as home:
         add_model(home, BASELINE, "image_class", "image.py", 32, 3, style="batch", optimized=1)
-        add_interruptible(home, "image_class", rows=32)
+        add_model(home, "ours", "image_class", rows=32, levels=3)
         files = [{"image": np.array([[file]], object)} for file in photos(8)]
         with serve(home, supply_strategy=True) as server:
             traffic = Traffic(files, 64, files[0], 1, 18)
-            found = race(server.url("grpc"), (BASELINE, "interruptible"), traffic, 2)
-    work = f"JPEGs into ResNet-50, {LABELS['interruptible']}, against hand-written batching"
-    yield from compare(work, found["interruptible"], found[BASELINE], (10, 0.85))
+            found = race(server.url("grpc"), (BASELINE, "ours"), traffic, 2)
+    work = f"JPEGs into ResNet-50, {LABELS['ours']}, against hand-written batching"
+    yield from compare(work, found["ours"], found[BASELINE], (10, 0.85))
 
 
 def run() -> Iterator[Figure]:

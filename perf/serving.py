@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +24,7 @@ from .rounds import Figure, interleave, progress
 
 EXAMPLES = Path(__file__).parents[1] / "model_repository"
 PEERS = Path(__file__).parent / "peers"
+SPEECH = Path(__file__).parents[1] / "tests" / "data" / "speech.flac"
 WORDS = "the a of and to in is was for on with by from ship river city night story water road music"
 
 # Every contender inherits these. One thread for a model leaves a core to the server and the load.
@@ -64,6 +67,12 @@ def add_model(
     for key, value in parameters.items():
         text += f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
     (folder / "config.pbtxt").write_text(text)
+
+
+def add_pretrained(home: Path, name: str, source: str, *flags: str) -> None:
+    """Writes a model as `tritonbatch new --from` does."""
+    command = ["new", str(home / "models" / name), "--from", source, *flags]
+    subprocess.run([sys.executable, "-m", "tritonbatch", *command], check=True, capture_output=True)
 
 
 def edit_model(home: Path, name: str, file: str, old: str, new: str) -> None:

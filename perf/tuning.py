@@ -11,7 +11,7 @@ from tritonbatch._cli.tools.rig import Rig, serving_copy
 from tritonbatch._cli.tools.search import PROBES, Point, Search
 from tritonbatch._cli.tools.setting import Setting
 from tritonbatch._cli.tools.workload import DEFAULT_LENGTHS
-from tritonbatch.testing._pbtxt import ConfigFile, read_config
+from tritonbatch._spec.pbtxt import ConfigFile, read_config
 
 from .rounds import Figure, interleave, progress, sized
 from .serving import EXAMPLES

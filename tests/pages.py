@@ -32,7 +32,7 @@ def write_files(page, folder):
 
 
 def runnable(pages):
-    """tests/hosts runs the examples for the other servers."""
+    """tests/hosts/other_servers runs the examples for the other servers."""
     return [page for page in pages if page.name != "hosts.md" and any(code_blocks(page))]
 
 

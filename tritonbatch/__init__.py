@@ -12,8 +12,8 @@ from ._spec.options import Options
 if TYPE_CHECKING:
     from . import decode
     from ._networks.interruptible import interruptible
-    from ._networks.optimized import optimized
-    from ._networks.unpadded import unpadded
+    from ._networks.optimize.optimized import optimized
+    from ._networks.unpad.unpadded import unpadded
     from ._tensors.batch import Batch
     from ._tensors.standalone import collate, split
     from .hosts._triton.batcher import Batcher
@@ -55,10 +55,10 @@ _LAZY = {
     "decode": ".decode",
     "forward": ".hosts._triton.forward",
     "interruptible": "._networks.interruptible",
-    "optimized": "._networks.optimized",
+    "optimized": "._networks.optimize.optimized",
     "script": ".hosts._triton.model",
     "split": "._tensors.standalone",
-    "unpadded": "._networks.unpadded",
+    "unpadded": "._networks.unpad.unpadded",
 }
 
 if not TYPE_CHECKING:

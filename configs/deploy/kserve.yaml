@@ -29,9 +29,6 @@ spec:
           # KServe puts this folder at /mnt/models. Run `tritonbatch plugin` on it first.
           - name: STORAGE_URI
             value: pvc://models/repository
-          # torch would otherwise start a thread for each of the node's cores.
-          - name: OMP_NUM_THREADS
-            value: "4"
         ports:
           # For gRPC, put this in its place: {name: h2c, containerPort: 9000, protocol: TCP}
           - {name: http1, containerPort: 8080, protocol: TCP}
@@ -46,9 +43,11 @@ spec:
           httpGet: {path: /v2/health/ready, port: 8080}
           periodSeconds: 2
           timeoutSeconds: 10
-        # A replica with a dead CUDA context is still "live". From Triton 26.04 on it is not "ready".
+        # Triton says that it is live with a dead CUDA context, or with a model's process dead. From
+        # 26.04 on it is then not ready, and `tritonbatch probe` sees a dead process on any release.
         livenessProbe:
-          httpGet: {path: /v2/health/ready, port: 8080}
+          exec:
+            command: [sh, -c, "tritonbatch probe && curl -sf 127.0.0.1:8080/v2/health/ready"]
           periodSeconds: 10
           timeoutSeconds: 10
           failureThreshold: 3

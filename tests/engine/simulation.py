@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import tritonbatch as tb
-from tritonbatch._current import current
 from tritonbatch._engine.definition import Definition, Hooks
+from tritonbatch._schedule.pauses import running, using
 from tritonbatch._spec.config import ModelConfig
 from tritonbatch.decode._base import Decoder
 from tritonbatch.hosts._triton.instance import Instance
@@ -117,7 +117,7 @@ class Simulation:
             decode = lambda items: list(map(self.decode, items))  # noqa: E731
         elif self.decoder:
             decode = Decoder(self.decode, 1000)
-            decode._dims, decode._runs_beside = (-1,), True
+            decode._dims, decode._runs_on_own_thread = (-1,), True
         inputs = {"x": tb.Input(lengths="n", bounds=(-4, 10**9), decode=decode)}
         past = tb.State(dims=(-1, STATE_ROW // 8), dtype="INT64", side="left", lengths="kept")
         state = {"past": past} if self.has_state else None
@@ -153,8 +153,8 @@ class Simulation:
             self.violations.append(f"a call of shape {x.shape} broke a budget")
         results, added = self.step(batch, x) if self.has_state else ({}, 0)
         self.meanwhile()
-        if current.call.pauses:
-            current.call.pauses.between_layers()  # As `tb.interruptible` does.
+        if running.pauses:
+            running.pauses.between_layers(True)  # As `tb.interruptible` does.
         if RAISES in x:
             raise ValueError
         self.unless_refused(x)
@@ -254,8 +254,8 @@ class Simulation:
         self.execute([self.request() for _ in range(self.draw.randint(1, 8))])
 
     def execute(self, handles):
-        call, current.call = current.call, None  # Triton's thread is never inside a call.
-        responses, current.call = self.instance.execute(handles), call
+        with using(None):  # Triton's thread is never inside a call.
+            responses = self.instance.execute(handles)
         for handle, response in zip(handles, responses or (), strict=False):
             if response:
                 handle.send(response, _backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

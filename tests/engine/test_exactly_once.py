@@ -7,13 +7,14 @@ import math
 import pytest
 from simulation import Simulation
 
-from tritonbatch._engine import isolation, scheduler
+from tritonbatch._engine import isolation
 from tritonbatch._engine.assembler import Assembler
 from tritonbatch._engine.prediction import Predictor
-from tritonbatch._engine.records import Rows
-from tritonbatch._plan.rotation import LevelRotation
-from tritonbatch._stepping import padded
-from tritonbatch._stepping.steps import Steps
+from tritonbatch._schedule import scheduler
+from tritonbatch._schedule.records import Rows
+from tritonbatch._schedule.rotation import LevelRotation
+from tritonbatch._state import padded
+from tritonbatch._state.steps import Steps
 
 SEEDS = range(100)
 

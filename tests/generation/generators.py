@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 from harness import ROOT, write_model
-from networks import build
+from small_networks import build
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from generators import COMMON, TWO_PARTS, ask, generated, network, text_of
-from networks import SIZES, build
+from small_networks import SIZES, build
 
 import tritonbatch as tb
 from tritonbatch._errors import ConfigError

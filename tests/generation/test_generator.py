@@ -24,7 +24,7 @@ from generators import (
     write_generator,
 )
 from harness import model_files, until
-from networks import build
+from small_networks import build
 
 from tritonbatch._errors import ConfigError
 from tritonbatch._generation import attention

@@ -2,6 +2,8 @@
 
 import json
 import queue
+import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import tritonclient.grpc as grpc
 import urllib3
 from generators import BLOCK_BYTES, ask, generated, network, text_of, write_generator
-from harness import Served, until
+from harness import ROOT, Served, until
 
 from tritonbatch._cli.tools.server import Server
 from tritonbatch._cli.tools.strategy import write_copy
@@ -18,8 +20,6 @@ from tritonbatch.client import Client, InferenceError
 
 # Each step notes its rows by the lengths of their prompts, and waits while the file "hold" exists.
 WATCHED = """
-        self.net = tb.interruptible(self.net)
-
     def postprocess(self, outputs, batch):
         import time
 
@@ -119,6 +119,36 @@ def test_a_stream_that_is_dropped_or_refused_leaves_the_cache_free(chat):
     assert refused.value.code == "INVALID_ARG"
     (answer,) = model.client.stream(ask("Hi", max_tokens=120))
     assert text_of(answer) == generated(net, "Hi", 120)
+
+
+def test_tokens_are_counted_and_the_dashboard_asks_only_for_what_is_reported(chat):
+    def count(name):
+        return sum(e.value for e in model.metrics() if e.name == f"tritonbatch_{name}_tokens_total")
+
+    def reported():
+        url, found = f"{model.triton.server.url('metrics')}/metrics", {}
+        text = urllib3.request("GET", url, headers={"Connection": "close"}).data.decode()
+        for name, labels in re.findall(rf'(?m)^(\w+){{(.*model="{model.name}".*)}}', text):
+            found[name] = set(re.findall(r'(\w+)="', labels))
+        return found
+
+    model, names = chat[1], ("input", "cached", "output")
+    time.sleep(1.2)  # By then, the earlier requests have been reported.
+    expected = [count(name) + more for name, more in zip(names, (80, 32, 6), strict=True)]
+    for _ in range(2):
+        list(model.client.stream(ask("x" * 40, max_tokens=3, ignore_eos=True, cache_salt="a")))
+    with pytest.raises(InferenceError):
+        list(model.client.stream(ask("")))
+    until(
+        lambda: list(map(count, names)) == expected and "tritonbatch_refusals_total" in reported()
+    )
+    dashboard = json.loads((ROOT / "configs" / "deploy" / "grafana.json").read_text())
+    for target in (each for panel in dashboard["panels"] for each in panel["targets"]):
+        sums = re.findall(r"sum by \((.*?)\) \((?:rate\()?(\w+){", target["expr"])
+        assert len(sums) == target["expr"].count("{") > 0
+        for labels, name in sums:
+            shown = set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
+            assert shown <= set(labels.split(", ")) <= until(lambda n=name: reported().get(n)), name
 
 
 def test_a_config_without_tensors_is_completed(tmp_path):

@@ -16,7 +16,8 @@ import tritonbatch as tb
 from tritonbatch._engine.definition import Definition, Hooks
 from tritonbatch._engine.engine import Engine
 from tritonbatch._engine.inline import Inline
-from tritonbatch._engine.records import HostCapabilities, Request
+from tritonbatch._engine.records import HostCapabilities
+from tritonbatch._schedule.records import Request
 from tritonbatch._spec.config import ModelConfig
 from tritonbatch._tensors import cuda, pytorch, staging
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tritonbatch as tb
-from tritonbatch._networks import attention, varlen
+from tritonbatch._networks.unpad import attention, varlen
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -105,7 +105,7 @@ def _serving(
     options: argparse.Namespace, scratch: Path
 ) -> Iterator[tuple[str, str | None, list[str]]]:
     """The server's URL, that of its metrics, and the models' names there."""
-    from ..testing._pbtxt import read_config
+    from .._spec.pbtxt import read_config
 
     if options.url:
         yield options.url, options.metrics_url, options.models

@@ -7,6 +7,7 @@ sample on each line, or a folder with a sample in each file.
 
 import argparse
 import contextlib
+import dataclasses
 import logging
 import math
 import os
@@ -23,7 +24,7 @@ from .tools.workload import own_samples
 
 if TYPE_CHECKING:
     from .._spec.config import ModelConfig
-    from ..testing._pbtxt import ConfigFile, Finding
+    from .._spec.pbtxt import ConfigFile, Finding
 
 
 def _share(text: str) -> float:
@@ -68,8 +69,8 @@ class _Check:
     def model(self, directory: Path, given: bool = True, cached: bool = False) -> None:
         """`given` tells whether the command's samples are meant for this model, and `cached`
         whether it is a step of an ensemble with a response cache."""
+        from .._spec import pbtxt
         from .._spec.config import ModelConfig
-        from ..testing import _pbtxt as pbtxt
         from .tools import environment, lint
 
         self._configs[directory.resolve()] = None
@@ -112,7 +113,7 @@ class _Check:
 
     def _config_file(self, directory: Path) -> "ConfigFile | None":
         """The config as Triton completes it. If that is not to be had, this says why."""
-        from ..testing import _pbtxt as pbtxt
+        from .._spec import pbtxt
         from ..testing._local import complete_config
         from .tools.lint import is_whole, may_auto_complete, preferred_sizes
 
@@ -140,7 +141,7 @@ class _Check:
 
     def _steps(self, file: "ConfigFile", cached: bool) -> list["Finding"]:
         """Checks each step of an ensemble, and then how they are joined."""
-        from ..testing._pbtxt import Finding
+        from .._spec.pbtxt import Finding
         from .tools.ensemble_lint import lint_ensemble, steps_of
 
         findings, configs = [], {}
@@ -194,9 +195,9 @@ class _Check:
                 instance = find_instance(model)
                 if cached and instance and (users := instance.engine.signature.parameter_users):
                     self.say("error", f"in the ensemble, {cache_refusal(users[0])}")
-
-                for advice in instance.resizing_advice() if instance else ():
-                    self.say("warning", advice)
+                elif cached and instance:  # A hook that reads parameters then fails, and says why.
+                    signature = instance.engine.signature
+                    signature.config = dataclasses.replace(signature.config, response_cache=True)
 
                 def report(fault: str) -> None:
                     text = logged_error(fault, "\n".join(log.errors))[0]

@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _place(directory: Path, backends: Path) -> None:
-    from ..testing._pbtxt import read_config
+    from .._spec.pbtxt import read_config
 
     config = read_config(directory).config
     if "ensemble_scheduling" in config:

@@ -3,18 +3,24 @@
 Runs tritonserver from PATH, or else the one in NVIDIA's nvidia-pytriton wheel, until Ctrl-C.
 It listens on 127.0.0.1. Any other flag goes to the server, as in --http-address=0.0.0.0.
 Models that use tritonbatch get the batch strategy, and nothing is written into the repository.
+If the process of such a model dies, the server is started again.
 If a tritonserver on PATH has its backends outside /opt/tritonserver, pass --backend-directory.
 """
 
 import argparse
 import contextlib
 import re
+import subprocess
 import sys
 from pathlib import Path
+
+import urllib3
 
 from .._errors import ToolError
 from .tools.server import Server, unescaped
 
+_WATCH_SECONDS = 0.5
+_GRACE_SECONDS = 5  # Before a restart, the other models have so long to finish their requests.
 _RECORD = re.compile(r"([IWE])\d{4} \S+ \d+ (\S+)\] ")
 _NO_GPU = re.compile(r"CUDA|Cuda|cuda|NVML|DCGM|pinned system memory")
 _TRITON_S_OWN = re.compile(r"Error: Failed to initialize NVML|error: creating server|Signal \(")
@@ -51,14 +57,54 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    echo = _Echo(options.verbose or any(flag.startswith("--log-verbose") for flag in options.flags))
+    is_verbose = options.verbose or any(flag.startswith("--log-verbose") for flag in options.flags)
+    echo = _Echo(is_verbose)
     ports = (options.http_port, options.grpc_port, options.metrics_port)
     print(f"Loading the models in {options.repository} ...", file=sys.stderr, flush=True)
-    with Server(options.repository, ports, options.flags, echo, supply_strategy=True) as server:
-        echo.shows_all = True
-        with contextlib.suppress(KeyboardInterrupt):
-            urls = f"{server.url('http')}, {server.url('grpc')}, {server.url('metrics')}/metrics"
-            print(f"Ready: {urls}. Ctrl-C stops it.", flush=True)
-            if status := server.process.wait():
+    flags = options.flags
+    while True:
+        with Server(options.repository, ports, flags, echo, supply_strategy=True) as server:
+            echo.shows_all = True
+            try:
+                urls = (
+                    f"{server.url('http')}, {server.url('grpc')}, {server.url('metrics')}/metrics"
+                )
+                print(f"Ready: {urls}. Ctrl-C stops it.", flush=True)
+                if not (dead := _watch(server)):
+                    return 0
+            except KeyboardInterrupt:
+                return 0
+            # Triton neither starts the process again nor ends the requests that it held.
+            print(
+                f"The process of {dead[0]} has died. Starting again ...",
+                file=sys.stderr,
+                flush=True,
+            )
+            flags = _with_loaded_models(server, options.flags)
+            server.stop_seconds = _GRACE_SECONDS
+        echo.shows_all = is_verbose
+
+
+def _watch(server: Server) -> list[str]:
+    """Waits until the server ends, or a model's process dies. Returns the models that have."""
+    while not (dead := server.dead_models()):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if status := server.process.wait(_WATCH_SECONDS):
                 raise ToolError(f"the server ended with status {status}")
-    return 0
+            break
+    return dead
+
+
+def _with_loaded_models(server: Server, flags: list[str]) -> list[str]:
+    """Under explicit control, the models that clients have loaded must come back too."""
+    if (server.flag("--model-control-mode") or "").lower() != "explicit":
+        return flags
+    try:
+        url = f"{server.url('http')}/v2/repository/index"
+        index = urllib3.request("POST", url, json={"ready": True}, timeout=5).json()
+        names = {each["name"] for each in index}
+    except (urllib3.exceptions.HTTPError, ValueError, TypeError):
+        return flags
+    words = zip(["", *flags], flags, strict=False)
+    others = [word for last, word in words if "--load-model" not in (last, word.partition("=")[0])]
+    return [*others, *(f"--load-model={name}" for name in sorted(names))]

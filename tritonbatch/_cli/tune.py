@@ -25,7 +25,7 @@ from .tools import report, strategy
 from .tools.workload import add_input_flags, check_input_flags
 
 if TYPE_CHECKING:
-    from ..testing._pbtxt import ConfigFile
+    from .._spec.pbtxt import ConfigFile
     from .tools.rig import Rig
     from .tools.search import Point, Search
 
@@ -159,7 +159,7 @@ def _advise(config: "ConfigFile", before: "Point", best: "Point", gain: str, wri
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..testing._pbtxt import read_config
+    from .._spec.pbtxt import read_config
     from .tools import perf_analyzer
     from .tools.rig import serving_copy
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 from .._errors import Failure, OutputError, RequestError
+from .._schedule.records import Group, Request, Rows, setting
 from .._spec.config import LEVEL_PARAMETER
 from .._spec.fields import InputField
 from .._spec.signature import Signature
@@ -13,7 +14,7 @@ from .._tensors.device import Device
 from .._tensors.layout import Layout, Verdict, default_for
 from .definition import Hooks
 from .isolation import FATAL, Isolator
-from .records import Group, Reply, Request, Rows, setting
+from .records import Reply
 from .trimming import Trimmer
 
 _Refusals = dict[Request, Reply]

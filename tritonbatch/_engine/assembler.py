@@ -9,19 +9,9 @@ import time
 from collections.abc import Iterable
 
 from .._errors import Failure
+from .._schedule.records import Failed, Request, Rows
 from .fan_out import too_many_rows
-from .records import (
-    Computed,
-    Failed,
-    HostCapabilities,
-    Outcome,
-    Prepared,
-    Reply,
-    Request,
-    Respond,
-    Rows,
-    Streamed,
-)
+from .records import Computed, HostCapabilities, Outcome, Prepared, Reply, Respond, Streamed
 from .responses import Part, ResponseBuilder
 from .stats import Stats
 from .stepping import Ordering

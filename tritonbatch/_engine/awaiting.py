@@ -13,7 +13,7 @@ import threading
 from collections.abc import Awaitable
 from typing import Any
 
-from .._current import current
+from .._schedule.pauses import using
 
 _SHORT_TURN_SECONDS = 0.002
 _running = threading.RLock()  # Whoever runs the loop holds it.
@@ -46,18 +46,12 @@ def blocking(function: Any, overlaps: bool = False) -> Any:
 
 def _wait(result: Awaitable[Any]) -> Any:
     # A call that holds the loop must not pause, because the call that interrupts it needs it too.
-    call = current.call
-    pauses = call and call.pauses
     _claims.append(result)
     try:
-        if call:
-            call.pauses = None
-        with _running:
+        with using(None), _running:
             return _loop().run_until_complete(result)
     finally:
         _claims.remove(result)
-        if call:
-            call.pauses = pauses
 
 
 def _wait_beside_others(result: Awaitable[Any]) -> Any:

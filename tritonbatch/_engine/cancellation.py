@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from .records import Call, Request, StageCall, requests_of
+from .._schedule.records import Call, Request, StageCall, requests_of
 
 # Each question takes a round trip, and the first must also wake a sleeping thread. The questions
 # may take this share of the time that is at stake.

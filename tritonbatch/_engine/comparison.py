@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from .._schedule.records import Rows
 from .._tensors.arrays import are_equal, on_host
 from .._tensors.difference import ROUNDING, Answer, Difference, Tolerance, shows_errors
 from .._tensors.layout import Layout
-from .records import Rows
 
 if TYPE_CHECKING:
     from .._tensors.choices import ChoiceWatcher

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from .._errors import Failure, OutputError, RequestError
+from .._schedule.records import Failed, Rows
 from .._spec.declarations import Decoded, Decoder
 from .._spec.signature import Signature
 from .._tensors.arrays import as_array, is_array, on_host, size_of
 from .._tensors.copies import Remakeable, copy_value
 from .awaiting import blocking
-from .records import Failed, Outcome, Prepared, Rows
+from .records import Outcome, Prepared
 
 
 class DecodeStage:
@@ -32,7 +33,7 @@ class DecodeStage:
         self._after = self._built_in and self._built_in._after
         if self._built_in and signature.options.arrays == "numpy":
             self._built_in._may_use_torch = False
-        self.runs_beside = bool(self._built_in and self._built_in._runs_beside)
+        self.runs_on_own_thread = bool(self._built_in and self._built_in._runs_on_own_thread)
         self._budget = budget
         self._may_retry = signature.options.max_retries > 0
 

@@ -1,7 +1,6 @@
 """All that a model's author has written: the config, the declarations and the functions."""
 
 import inspect
-import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,21 +44,8 @@ class Hooks:
             object.__setattr__(self, name, blocking(hook, overlaps=name == "check"))
 
     def parameter_users(self) -> list[str]:
-        """The hooks that plainly act on a request's parameters. Under a response cache they are
-        refused at load, and any other hook sees no parameters."""
-        users = [
-            name for name, hook in (("input_fn", self.read), ("output_fn", self.write)) if hook
-        ]
-        for name, hook in (("check", self.check), ("fan_in", self.fan_in)):
-            code = getattr(hook and inspect.unwrap(hook), "__code__", None)
-            if code and _mentions_parameters(code):
-                users.append(name)
-        return users
-
-
-def _mentions_parameters(code: types.CodeType) -> bool:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return "parameters" in code.co_names or any(map(_mentions_parameters, inner))
+        """The hooks that always act on a request's parameters."""
+        return [name for name, hook in (("input_fn", self.read), ("output_fn", self.write)) if hook]
 
 
 @dataclass(frozen=True)
@@ -71,7 +57,7 @@ class Definition:
     options: Options | None = None
     device: Any = "cpu"
     state: Mapping[str, State] | None = None
-    make_store: Any = None  # Makes a `_stepping.Store`. The default is the one for `tb.State`.
+    make_store: Any = None  # Makes a `_state.Store`. The default is the one for `tb.State`.
 
     def signature(self) -> Signature:
         return Signature(

@@ -6,11 +6,13 @@ import time
 import traceback
 from collections.abc import Callable
 
-from .._current import current
 from .._log import log as library_log
-from .._plan.planner import Planner
+from .._schedule.neighbours import Neighbours
+from .._schedule.pauses import running
+from .._schedule.planner import Planner
+from .._schedule.records import Call, Request, Rows, StageCall
 from .._tensors.placement import open_device
-from .._tensors.threads import limit_threads
+from .._tensors.threads import limit_threads, use_threads
 from .admission import Admission
 from .assembler import Assembler
 from .cancellation import find_cancelled
@@ -19,14 +21,20 @@ from .isolation import Isolator
 from .lone_check import LoneCheck
 from .prediction import Predictor
 from .preparation import Preparation
-from .records import Call, HostCapabilities, Log, Request, Respond, Rows, StageCall, failures
+from .records import HostCapabilities, Log, Respond, failures
+from .reentry import Reentry
 from .responses import ResponseBuilder
 from .stats import Stats
 from .stepping import Ordering, Stepping
 
 
 class Engine:
-    """`add_steps` is for a model with state. It makes the attributes `steps` and `sequences`."""
+    """`add_steps` is for a model with state. It makes the attributes `steps` and `sequences`.
+
+    Attributes:
+        neighbours: The server's other instances. A host that knows of any sets it.
+        shares_threads: Whether torch takes fewer threads while those are busy.
+    """
 
     def __init__(
         self,
@@ -36,6 +44,8 @@ class Engine:
         add_steps: Callable[["Engine"], tuple[Stepping, Ordering | None]] | None = None,
     ) -> None:
         self.host = host
+        self.neighbours: Neighbours | None = None
+        self.shares_threads = False
         self.log: Log = log or library_log
         self.signature = signature = definition.signature()
         self.stats = stats = Stats(signature.config.level_label)
@@ -56,8 +66,10 @@ class Engine:
         self._admission = Admission(signature, hooks, isolator, device, self.preparation.stages)
         can_repeat = not self.steps or self.steps.can_repeat_steps
         self.lone_check = LoneCheck(signature, can_repeat, stats, self.log)
+        in_a_call = (hooks.predict, hooks.postprocess)
+        self.reentry = Reentry(in_a_call, options.max_retries > 0, self.log)
         self._predictor = Predictor(
-            signature, hooks, isolator, device, stats, self.log, self.steps, self.lone_check
+            signature, hooks, isolator, device, stats, self.steps, self.lone_check
         )
 
     def admit(self, requests: list[Request], respond: Respond) -> list[Rows]:
@@ -85,15 +97,37 @@ class Engine:
             assembler.collect(failures(gone, "CANCELLED", "the request was cancelled"), respond)
             if not (rows := assembler.still_open(rows)):
                 return []
+        if self.neighbours and self.neighbours.has_company:
+            self._give_way()
         if isinstance(call, StageCall):
             with self.device.inference():
                 made = assembler.collect(self.preparation.run(rows), respond)
             return made if rows[0].stages_left > 1 else self._make_ready(made, respond)
-        current.call = call
+        running.pauses = call.pauses
         try:
             return assembler.collect(self._predictor.run(call, rows), respond)
         finally:
-            current.call = None
+            running.pauses = None
+
+    def layer_waiter(self) -> Callable[[], float]:
+        """What a call that can be paused does at each layer. A GPU cannot be paused, so the host
+        must not run far ahead of it."""
+        keep_pace = self.device.pacer()
+
+        def wait() -> float:
+            if keep_pace:
+                keep_pace()
+            return self._give_way()
+
+        return wait
+
+    def _give_way(self) -> float:
+        if not (self.neighbours and self.neighbours.has_company):
+            return 0.0
+        waited = self.neighbours.give_way()
+        if self.shares_threads:
+            use_threads(self.neighbours.thread_share())
+        return waited
 
     def fail_for_bug(self, requests: list[Request], respond: Respond) -> None:
         with contextlib.suppress(Exception):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._errors import Failure, OutputError, RequestError
+from .._schedule.records import Failed, Rows
 from .._spec.signature import Signature
 from .._tensors.arrays import size_of
 from .._tensors.batch import Batch, hook_argument
@@ -13,7 +14,7 @@ from .._tensors.copies import copy_value
 from .._tensors.describe import RowDescriber
 from .admission import count_rows
 from .isolation import Isolator
-from .records import Failed, Outcome, Prepared, Rows
+from .records import Outcome, Prepared
 from .shaping import each_row, plain_row
 
 _Hook = Callable[[Batch], Mapping[str, Any]]
@@ -23,7 +24,7 @@ class _PerRequestStage:
     """Its hook sees one request at a time, so a failure needs no search for the culprit."""
 
     name: str
-    runs_beside = False
+    runs_on_own_thread = False
 
     def __init__(self, hook: _Hook, signature: Signature, isolator: Isolator) -> None:
         self._hook = hook

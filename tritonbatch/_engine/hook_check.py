@@ -7,11 +7,12 @@ which costs `predict` none of its batching.
 from collections.abc import Callable
 from typing import Any
 
-from .._plan.spot_checks import SpotChecks
+from .._schedule.records import Request, Rows, requests_of
+from .._schedule.spot_checks import SpotChecks
 from .._tensors.arrays import size_of
 from .._tensors.difference import Tolerance
 from .isolation import Isolator
-from .records import Log, Outcome, Prepared, Request, Rows, requests_of
+from .records import Log, Outcome, Prepared
 
 
 class HookCheck:

@@ -15,13 +15,14 @@ from .._errors import (
     RowError,
     text_of,
 )
-from .._plan.cost import CallSize
-from .._plan.planner import Planner
+from .._schedule.cost import CallSize
+from .._schedule.planner import Planner
+from .._schedule.records import Request, Rows, requests_of
 from .._spec.options import Options
 from .._tensors.arrays import are_equal
 from .._tensors.device import Device
 from .._tensors.faults import is_out_of_memory
-from .records import Log, Outcome, Request, Rows, failures, requests_of
+from .records import Log, Outcome, failures
 from .stats import Stats
 
 T = TypeVar("T")

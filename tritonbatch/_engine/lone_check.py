@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from .._plan.spot_checks import SpotChecks
+from .._schedule.records import Call, Rows
+from .._schedule.spot_checks import SpotChecks
 from .._spec.signature import Signature
 from .._tensors.arrays import size_of
 from .._tensors.difference import Difference, Tolerance
 from .comparison import Comparison, Rerun, Run
-from .records import Call, Log, Rows
+from .records import Log
 from .stats import Stats
 
 _MOST_LONE_RUNS = 2  # For one call of a sound model.
@@ -48,7 +49,7 @@ class LoneCheck:
         self.sharing, self.finding = Sharing.ANY, ""
         self.tolerance, self.has_met_a_tie = Tolerance(), False
         self.doubted_entries: float = 0
-        self._is_on = is_possible and signature.options.max_retries > 0
+        self.can_repeat = is_possible and signature.options.max_retries > 0
         self._stats, self._log = stats, log
         self._spot_checks, self._checks, self._differences = SpotChecks(), 0, 0.0
 
@@ -66,7 +67,7 @@ class LoneCheck:
     def due_kind(self, call: Call) -> Hashable | None:
         """The kind of the call if it is to be checked, and otherwise None."""
         rows, size = call.rows, call.size
-        if len(rows) < 2 or not self._is_on or self.sharing is Sharing.ONE_REQUEST:
+        if len(rows) < 2 or not self.can_repeat or self.sharing is Sharing.ONE_REQUEST:
             return None
         first, group = rows[0], rows[0].group
         if all(each.request is first.request and each.size == first.size for each in rows[::-1]):

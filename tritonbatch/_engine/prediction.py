@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._current import current
 from .._errors import Failure, OutputError
+from .._schedule.records import Call, Failed, Rows
 from .._spec.dtypes import BYTES
 from .._spec.fields import OutputField
 from .._spec.signature import Signature
@@ -24,7 +24,7 @@ from .comparison import Run
 from .definition import Hooks
 from .isolation import Isolator
 from .lone_check import LoneCheck
-from .records import Call, Computed, Failed, Log, Outcome, Outputs, Rows, Unfinished
+from .records import Computed, Outcome, Outputs, Unfinished
 from .shaping import senders_of
 from .stats import Stats
 from .stepping import Stepping
@@ -62,18 +62,16 @@ class Predictor:
         isolator: Isolator,
         device: Device,
         stats: Stats,
-        log: Log,
         steps: Stepping | None,
         lone_check: LoneCheck,
     ) -> None:
         self._signature, self._hooks, self._isolator = signature, hooks, isolator
-        self._device, self._stats, self._log, self._steps = device, stats, log, steps
+        self._device, self._stats, self._steps = device, stats, steps
         self._lone_check = lone_check
         types = [field.dtype for field in (signature.results or {}).values()]
         self._gives_only_floats = bool(types) and all(each and each.is_float for each in types)
         self._every_output: _Selection = dict.fromkeys((signature.results or {}).values())
         self._every_key = [key for field in self._every_output for key in field.keys]
-        self._expects_pauses, current.expects_pauses = current.expects_pauses, False
 
     def run(self, call: Call, rows: list[Rows]) -> list[Outcome]:
         """The outcomes of those rows of the call whose requests are still open."""
@@ -84,9 +82,7 @@ class Predictor:
         call = planned
         if rows is not planned.rows:
             size = planned.planner.size(rows, rows[0].group.layout.geometry)
-            call = current.call = Call(
-                rows, planned.level, size, planned.planner, None, planned.pauses
-            )
+            call = Call(rows, planned.level, size, planned.planner, None, planned.pauses)
         try:
             outcomes = self._compute(call)
         except Exception as error:
@@ -106,6 +102,8 @@ class Predictor:
         # The model may also have failed the check of another call, while this one was paused.
         if not made or len(lone_check.companions(call.rows[0], call.rows)) < len(call.rows):
             return [Unfinished(call.rows)]
+        if call.pauses and call.pauses.is_spoiled and self._lone_check.can_repeat:
+            return [Unfinished(call.rows)]
         outcomes = made.faults
         if self._steps:
             outcomes += self._steps.advance(
@@ -116,10 +114,11 @@ class Predictor:
         if self._signature.options.keep_on_device:
             self._device.settle()
 
-        call.planner.costs.observe(call.size, made.seconds, call.skipped_padding)
+        call.planner.costs.observe(call.size, made.seconds)
         self._stats.count_call(call, began)
         if call.pauses:
-            self._learn_from(call)
+            if call.pauses.met_a_layer:
+                call.planner.controller.observe_gap(call.pauses.longest_gap_share())
             call.pauses.between_stages()
         return outcomes
 
@@ -165,7 +164,7 @@ class Predictor:
     def _rerun(self, checked: Call, rows: list[Rows]) -> Run | None:
         self._stats.reruns += 1
         size = checked.planner.size(rows, rows[0].group.layout.geometry)
-        call = current.call = Call(rows, checked.level, size, checked.planner, None, checked.pauses)
+        call = Call(rows, checked.level, size, checked.planner, None, checked.pauses)
         try:
             made = self._run(call, watcher := _new_watcher(call))
             return None if made.faults else self._compared(call, made, watcher)
@@ -173,8 +172,6 @@ class Predictor:
             if self._device.is_lost(error):
                 raise
             return None
-        finally:
-            current.call = checked
 
     def _compared(self, call: Call, made: _Made, watcher: "ChoiceWatcher | None") -> Run:
         if not self._steps:
@@ -182,16 +179,6 @@ class Predictor:
         states = self._steps.new_states(made.state, len(made.context))
         pairs = zip(states, made.answers, strict=False)  # Filler rows have only a state.
         return Run([state | answer for state, answer in pairs], watcher)
-
-    def _learn_from(self, call: Call) -> None:
-        if call.pauses and call.pauses.met_a_layer:
-            call.planner.controller.observe_gap(call.pauses.longest_gap_share())
-        elif self._expects_pauses:
-            self._log.warning(
-                "predict passed no layer at which it could be paused, as with a compiled network, "
-                "so urgent work will wait for the end of a time slice"
-            )
-        self._expects_pauses = False
 
     def _collate(self, call: Call) -> Batch:
         signature, rows, group = self._signature, call.rows, call.rows[0].group
@@ -218,7 +205,7 @@ class Predictor:
             batch.context = [
                 copy_value(row) if row else {} for each in rows for row in each.context
             ]
-        if any([each.request.parameters for each in rows]):
+        if signature.config.response_cache or any([each.request.parameters for each in rows]):
             batch._senders = senders_of(signature, rows)
         return batch
 

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from .._plan.slices import SliceController
+from .._schedule.records import Rows
+from .._schedule.slices import SliceController
 from .._spec.declarations import Decoder
 from .._spec.signature import Signature
 from .decoding import DecodeStage
@@ -18,7 +19,7 @@ from .definition import Hooks
 from .fan_out import FanOutStage, ReadStage
 from .hook_check import HookCheck
 from .isolation import Isolator
-from .records import Log, Outcome, Prepared, Rows
+from .records import Log, Outcome, Prepared
 from .shaping import ShapeStage
 from .stats import Stats
 
@@ -30,7 +31,7 @@ _FIRST_GUESS = 8 << 20  # The bytes that the author's code may make of a row, un
 class Stage(Protocol):
     name: str
     cuts_requests: bool  # Whether it may see some of a request's rows without the others.
-    runs_beside: bool  # Whether it is the library's own code, and lets other threads run.
+    runs_on_own_thread: bool  # Whether it is the library's own code, and lets other threads run.
 
     def run(self, rows: list[Rows]) -> list[Outcome]: ...
 
@@ -60,8 +61,8 @@ class Preparation:
             self.stages.append(ShapeStage(signature, hooks))
         self._largest_rows = {stage: deque[int](maxlen=16) for stage in self.stages}
         self.all_stages = list(range(1, len(self.stages) + 1))
-        self.stages_beside = [n for n in self.all_stages if self.stages[-n].runs_beside]
-        self.worker_stages = [n for n in self.all_stages if not self.stages[-n].runs_beside]
+        self.threaded_stages = [n for n in self.all_stages if self.stages[-n].runs_on_own_thread]
+        self.worker_stages = [n for n in self.all_stages if not self.stages[-n].runs_on_own_thread]
         slice_ms = signature.options.time_slice_ms
         self._slices = {stage: SliceController(slice_ms) for stage in self.stages}
         # Only these stages hand the rows of several requests to the author's code at once.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import OutputError
+from .._schedule.records import Request, Rows
 from .._spec.declarations import Output
 from .._spec.fields import OutputField
 from .._spec.signature import Signature
@@ -19,7 +20,7 @@ from .._tensors.layout import Layout
 from .._tensors.split import check_mapping, whole_output
 from .definition import Hooks
 from .isolation import Isolator
-from .records import Outputs, Reply, Request, Rows
+from .records import Outputs, Reply
 
 
 class Part(NamedTuple):
@@ -105,7 +106,7 @@ class ResponseBuilder:
 
     def _results(self, request: Request, parts: list[Part], outputs: dict[str, Any]) -> Results:
         results = Results(outputs)
-        results.parameters = dict(self._signature.visible(request.parameters))
+        results.parameters = self._signature.visible(request.parameters).copy()
         results.inputs = dict(request.inputs)
         results.context = [copy_value(row) for part in parts for row in part.context]
         counts: Counter[int] = Counter()

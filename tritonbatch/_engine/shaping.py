@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 from .._errors import Failure, OutputError, RequestError, RowError
+from .._schedule.records import Failed, Group, Rows, setting
 from .._spec.signature import Signature
 from .._tensors.arrays import on_host, size_of
 from .._tensors.batch import hook_argument
 from .._tensors.copies import copy_value
 from .._tensors.describe import RowDescriber
 from .definition import Hooks
-from .records import Failed, Group, Outcome, Prepared, Rows, setting
+from .records import Outcome, Prepared
 
 
 class ShapeStage:
     name = "preprocess"
-    cuts_requests, runs_beside = True, False
+    cuts_requests, runs_on_own_thread = True, False
 
     def __init__(self, signature: Signature, hooks: Hooks) -> None:
         self._signature = signature

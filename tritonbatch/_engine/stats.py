@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 
 from .._errors import Failure
-from .records import Call, Rows
+from .._schedule.records import Call, Rows
 
 _RECENT = 4096
 _LEVEL = operator.attrgetter("level")
@@ -39,6 +39,7 @@ class Stats:
     def __init__(self, label_of: Callable[[int], str] = str) -> None:
         self.batches = self.calls = self.rows = 0
         self.retries = self.reruns = self.out_of_memory = self.wrong_outputs = 0
+        self.input_tokens = self.cached_tokens = self.output_tokens = self.evictions = 0
         self.real_elements = self.padding_elements = 0.0
         self.stage_seconds: dict[str, float] = defaultdict(float)
         self.refusals: dict[str, int] = defaultdict(int)  # By error code.

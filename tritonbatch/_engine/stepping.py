@@ -1,14 +1,15 @@
-"""What the engine asks of the package `_stepping`, which a host adds for a model with state."""
+"""What the engine asks of the package `_state`, which a host adds for a model with state."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from .._schedule.records import Call, Paused, Request, Rows
 from .._tensors.batch import Batch
-from .records import Call, Outcome, Outputs, Paused, Reply, Request, Rows
+from .records import Outcome, Outputs, Reply
 
 
 class Stepping(Protocol):
-    """`Steps` in _stepping/steps.py describes each method."""
+    """`Steps` in _state/steps.py describes each method."""
 
     can_repeat_steps: bool
 
@@ -30,7 +31,7 @@ class Stepping(Protocol):
 
 
 class Ordering(Protocol):
-    """`Sequences` in _stepping/sequences.py describes each member."""
+    """`Sequences` in _state/sequences.py describes each member."""
 
     due: list[Request]
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._errors import RequestError
+from .._schedule.records import Rows
 from .._spec.adapting import Trim
 from .._spec.signature import Signature
 from .._tensors.arrays import on_host
-from .records import Rows
 
 
 class Trimmer:

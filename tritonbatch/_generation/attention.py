@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 from .. import _layers
-from .._networks.packing import UnsupportedError
+from .._networks.unpad.packing import UnsupportedError
 from .blocks import BLOCK
 
 IMPLEMENTATION = "tritonbatch"

@@ -13,7 +13,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from .._networks.copies import is_opaque, shallow_copy, with_forward
-from .._networks.packing import UnsupportedError
+from .._networks.unpad.packing import UnsupportedError
 from .attention import IMPLEMENTATION, BiasWatcher, Run, Step, active, places_of
 
 

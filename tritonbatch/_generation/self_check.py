@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from transformers import DynamicCache, GenerationMixin
 
-from .._current import switched_on
 from .._errors import ConfigError
 from .._log import log
 from .._networks.comparing import is_close
 from .._networks.copies import trial
-from .._networks.packed_network import Method
-from .._networks.packing import UnsupportedError
+from .._networks.modes import switched_on
 from .._networks.samples import find_sample
-from .._networks.self_check import trial_ids
-from .._networks.unpadded import method_of
-from .._networks.watching import Watcher
+from .._networks.unpad.packed_network import Method
+from .._networks.unpad.packing import UnsupportedError
+from .._networks.unpad.self_check import trial_ids
+from .._networks.unpad.unpadded import method_of
+from .._networks.unpad.watching import Watcher
 from .attention import Run
 from .blocks import BLOCK, blocks_for
 from .network import SteppedNetwork

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from .._engine.records import Outputs, Reply, Rows
+from .._engine.engine import Engine
+from .._engine.records import Outputs, Reply
 from .._errors import Failure
-from .._spec.options import Options
+from .._schedule.records import Rows
 from .._tensors.batch import Batch
-from .._tensors.device import Device
 from .blocks import BLOCK, BlockPool, Key, Prefix, blocks_for
 from .rows import Row
 from .self_check import CachePlan
@@ -26,10 +26,9 @@ class KeyValueStore:
     can_evict = True  # A row keeps its tokens, and later computes them again as a prompt.
     can_repeat_steps = False
 
-    def __init__(
-        self, plan: CachePlan, pool: torch.Tensor, options: Options, device: Device
-    ) -> None:
-        self._plan, self._pool, self._options, self._device = plan, pool, options, device
+    def __init__(self, plan: CachePlan, pool: torch.Tensor, engine: Engine) -> None:
+        self._plan, self._pool, self._options = plan, pool, engine.signature.options
+        self._device, self._stats = engine.device, engine.stats
         self._blocks = BlockPool(pool.shape[2] // BLOCK)
         self._own_cache_bytes = 0  # Those of the rows that use the network's own cache.
 
@@ -78,6 +77,7 @@ class KeyValueStore:
         row: Row = rows.slot.state
         self._follow(rows)
         row.scheduled = rows.slot.tokens
+        self._stats.input_tokens += 0 if rows.slot.calls else row.job.input_tokens
         if not self._plan.is_paged(row):
             self._count_own_cache(rows, self._plan.own_bytes(row.job, row.length))
             return
@@ -101,6 +101,7 @@ class KeyValueStore:
                 replies.append(Failure("INTERNAL", row.failure))
             elif row.has_news:
                 replies.append({k: v for k, v in answer.items() if k not in row.job.unwanted})
+                self._stats.output_tokens += row.unsent_tokens
                 row.unsent_text, row.unsent_tokens = "", 0
             else:
                 replies.append(None)
@@ -193,7 +194,9 @@ class KeyValueStore:
         if row.length - row.computed > 1:
             for prefix in self._known_prefixes(row)[len(row.prefixes) :]:
                 self._adopt(row, prefix)
-            row.computed = max(row.computed, len(row.prefixes) * BLOCK)
+            skipped = max(len(row.prefixes) * BLOCK - row.computed, 0)
+            row.computed += skipped
+            self._stats.cached_tokens += skipped
 
     def _publish(self, row: Row) -> None:
         """Makes the row's full blocks known, as long as it has only one beam's."""

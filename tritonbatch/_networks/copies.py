@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._current import current
+from .._schedule.pauses import running
 from .pausing import pausing
 from .twins import HOOK_TABLES, Forward, Twin, has_own_forward, is_opaque
 
@@ -136,7 +136,7 @@ def trial(net: nn.Module) -> Iterator[None]:
     small = [each for each in tensors if each.nbytes <= SMALL_BYTES]
     saved = [each.detach().clone() for each in small]
     device = next(net.parameters(), torch.empty(0)).device
-    call, current.call = current.call, None
+    pauses, running.pauses = running.pauses, None
     try:
         for module in training:
             module.training = False
@@ -152,7 +152,7 @@ def trial(net: nn.Module) -> Iterator[None]:
                     if not torch.equal(tensor, values):
                         tensor.copy_(values)
     finally:
-        current.call = call
+        running.pauses = pauses
         # Additions stay, since transformers adds hooks on first use, and an attribute that says so.
         for table, content in zip(tables, contents, strict=True):
             table.update({k: each for k, each in content.items() if table.get(k) is not each})

@@ -4,7 +4,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .._current import current
 from .._log import log
 from .pausing import is_pausing, pausing
 from .twins import Twin, is_compiled, is_open, twin_of
@@ -17,8 +16,9 @@ def interruptible(net: Module) -> Module:
 
         self.net = tb.interruptible(net)
 
-    This is your word that `predict` may be entered again meanwhile, on another thread. So it must
-    keep the values of one call in local variables, not on `self` or on the network.
+    An optimized network needs no such wrapper, as long as its calls leave no trace that the library
+    can see. This is your word that `predict` may be entered again meanwhile, on another thread,
+    whatever they leave.
 
     It marks the network's layers and returns the same network. Outside the scheduler that network
     behaves as before. A compiled or scripted network, or such a part of one, cannot be paused,
@@ -32,7 +32,6 @@ def interruptible(net: Module) -> Module:
             "will wait for the end of a time slice. Use tb.optimized(net, compile=True) instead"
         )
     else:
-        current.expects_pauses = True
         mark_layers(net)
     return net
 

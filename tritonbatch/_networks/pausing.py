@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from .._current import current
+from .._schedule.pauses import running
 
 _is_compiling = torch.compiler.is_compiling
 
 
-def pause() -> None:
-    if not _is_compiling() and (call := current.call) and call.pauses:
-        call.pauses.between_layers()
+def pause(is_reentrant: bool = False) -> None:
+    """`is_reentrant` is true where `tb.interruptible` has put the point."""
+    if not _is_compiling() and (pauses := running.pauses):
+        pauses.between_layers(is_reentrant)
 
 
 def pausing(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,5 +32,5 @@ def without_pause(forward: Any) -> Any:
 
 
 def _forward_after_pause(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    pause()
+    pause(True)
     return forward(*args, **kwargs)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .._current import current
-from .pausing import pausing, without_pause
+from .modes import modes
+from .pausing import pause, pausing, without_pause
 
 Forward = Callable[..., Any]
 # An operator stands in for the `forward` of a class, so it takes the module and then the arguments.
@@ -134,11 +134,13 @@ def _runs_outside_graphs(operator: Operator | None) -> bool:
     return hasattr(operator, "runs_outside_graphs")
 
 
-def _with_signature(operator: Operator, function: Forward) -> Forward:
-    """`generate` reads the signature of `forward`, which `inspect` finds in `__wrapped__`."""
+def _forward_of(operator: Operator, function: Forward) -> Forward:
+    """The scheduler may pause a call before any operator. `generate` reads the signature of
+    `forward`, which `inspect` finds in `__wrapped__`."""
 
     def forward(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not _is_traced():
+            pause()
             return operator(twin, *args, **kwargs)
         if _runs_outside_graphs(operator):
             return torch.compiler.disable(forward)(twin, *args, **kwargs)
@@ -161,7 +163,7 @@ class _TwinForward:
             return twin.__dict__["forward"]
         function = type(twin._tb_original).forward
         if twin._tb_operator:
-            function = _with_signature(twin._tb_operator, function)
+            function = _forward_of(twin._tb_operator, function)
         forward = types.MethodType(function, twin)
         return pausing(forward) if is_patched or twin._tb_pauses else forward
 
@@ -278,8 +280,8 @@ class Twin:
     def _tb_hook(self, key: int, hook: Forward) -> Forward:
         def call(_: nn.Module, *arguments: Any) -> Any:
             result = hook(self._tb_original, *arguments)
-            if result is not None and current.replacing_hooks is not None:
-                current.replacing_hooks.add(key)
+            if result is not None and modes.replacing_hooks is not None:
+                modes.replacing_hooks.add(key)
             return result
 
         return call

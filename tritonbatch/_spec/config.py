@@ -105,6 +105,7 @@ class ModelConfig:
     levels: int = 0
     default_level: int = 0
     timeouts: Mapping[int, float] = field(default_factory=dict)  # seconds; 0 is every other level
+    limits_queue: bool = False  # Whether it bounds Triton's own queue or its lists.
     random_warmup: frozenset[str] = frozenset()
 
     @classmethod
@@ -136,6 +137,8 @@ class ModelConfig:
                 else 0.0
                 for level, policy in policies.items()
             },
+            limits_queue="max_list_elements" in config.get("parameters", {})
+            or any(int(policy.get("max_queue_size", 0)) for policy in policies.values()),
             random_warmup=frozenset(
                 name
                 for sample in config.get("model_warmup", ())

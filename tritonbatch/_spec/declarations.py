@@ -39,7 +39,7 @@ class Decoder:
     _gives_windows = False  # Whether its values are `Windows`.
     _fans_out = False  # Whether those may hold more than one.
     _may_use_torch = True
-    _runs_beside = False  # Whether it releases the GIL, and runs none of the author's code.
+    _runs_on_own_thread = False  # Whether it releases the GIL, and runs none of the author's code.
 
     def _decoded_bytes(self, item: bytes) -> int:
         """At most about how much memory the element takes once decoded. It must be quick."""

@@ -63,7 +63,7 @@ _RULES = {
         _words,
     ),
     "keep_on_device": _SWITCH,
-    "scheduler": _choice("inline", "preemptive"),
+    "scheduler": _or_none(_choice("inline", "preemptive")),
     "time_slice_ms": _or_none(_MILLISECONDS),
     "max_wait_ms": _MILLISECONDS,
     "max_queue_rows": _COUNT,
@@ -102,6 +102,7 @@ class Options:
             share a call.
         keep_on_device: Leave outputs on the GPU, for a next step there.
         scheduler: "inline" works within `execute`. "preemptive" queues and works in time slices.
+            The default is "preemptive" for a config with priority levels, and for rows with steps.
         time_slice_ms: The length of a preemptive call. The default follows the model's cost.
         max_wait_ms: The age at which a queued request starts to take turns with more urgent ones.
         max_queue_rows: The most rows that the preemptive scheduler holds.
@@ -117,6 +118,7 @@ class Options:
         prefix_cache: True lets all clients of a `tb.Generator` share the prefixes of their
             prompts, and False shares none. By default, only one request or one `cache_salt` does.
         instance_threads: The threads of torch, BLAS, OpenMP and ONNX Runtime in each instance.
+            By default, the instances that are busy share the cores.
         torch_threads: The same for torch alone. `instance_threads` wins over it.
     """
 
@@ -129,7 +131,7 @@ class Options:
     allowed_lengths: Sequence[int] = ()
     group_by: Sequence[str] = ()
     keep_on_device: bool = False
-    scheduler: Literal["inline", "preemptive"] = "inline"
+    scheduler: Literal["inline", "preemptive"] | None = None
     time_slice_ms: float | None = None
     max_wait_ms: float = 1000
     max_queue_rows: int = 4096

@@ -120,10 +120,10 @@ class Signature:
             for field in self.results.values():
                 self._check_result(field)
 
-    def visible(self, parameters: Mapping[str, Any]) -> Mapping[str, Any]:
-        """What the author's code sees of a request's parameters. Triton's response cache ignores
+    def visible(self, parameters: Mapping[str, Any]) -> Any:
+        """What the author's code gets of a request's parameters. Triton's response cache ignores
         them, so under it no answer may depend on any."""
-        return {} if self.config.response_cache else parameters
+        return _SealedParameters() if self.config.response_cache else parameters
 
     def advice(self) -> list[str]:
         """What the load log should say of declarations that may surprise."""
@@ -311,6 +311,16 @@ class Signature:
             )
         if not self.inputs.get(like, Input()).decode and not field.declared.flat:
             field.axes_like(next(each for each in self.received if each.name == like))
+
+
+class _SealedParameters(Mapping[str, Any]):
+    def _refuse(self, *_: Any) -> Any:
+        raise ConfigError(cache_refusal("a hook"))
+
+    __getitem__ = __iter__ = __len__ = _refuse
+
+    def copy(self) -> "_SealedParameters":
+        return self
 
 
 def cache_refusal(parameter_user: str) -> str:

@@ -23,16 +23,14 @@ class Batch(dict[str, Any]):
     context: Sequence[dict[str, Any]] = ()
     _layout: Any  # The Layout that collated it.
     _shapes: list[NDArray[Any]]  # For each input, the shape that each request sent.
-    _senders: Sequence[
-        tuple[Mapping[str, Any], int]
-    ] = ()  # Parameters, and the rows that have them.
+    _senders: Sequence[tuple[Any, int]] = ()  # Parameters, and the rows that have them.
 
     @functools.cached_property
     def row_parameters(self) -> list[dict[str, Any]]:
         senders = self._senders
         if not senders and hasattr(self, "_shapes"):
             senders = [({}, int(self._shapes[0][:, 0].sum()))]
-        return [dict(parameters) for parameters, rows in senders for _ in range(rows)]
+        return [parameters.copy() for parameters, rows in senders for _ in range(rows)]
 
 
 class Results(Batch):
@@ -53,10 +51,8 @@ class Results(Batch):
         return np.empty(0, np.float32)  # With no rows, `predict` was never asked for its keys.
 
 
-def hook_argument(
-    values: Mapping[str, Any], parameters: Mapping[str, Any], context: Sequence[Any] = ()
-) -> Batch:
+def hook_argument(values: Mapping[str, Any], parameters: Any, context: Sequence[Any] = ()) -> Batch:
     """The mapping that a hook receives. Its parameters are a copy, which the hook may change."""
     batch = Batch(values)
-    batch.parameters, batch.context = dict(parameters), context
+    batch.parameters, batch.context = parameters.copy(), context
     return batch

@@ -1,4 +1,4 @@
-"""Sends a whole call to a device in one copy, from reused buffers. See also csrc/stage.hpp.
+"""Sends a whole call to a device in one copy, from reused buffers. See csrc/batching/stage.hpp.
 
 Nothing here is specific to CUDA: with a `Channel` for CPU tensors, the same code runs in tests.
 """

@@ -62,7 +62,7 @@ class Decoder(declarations.Decoder):
 class ParallelDecoder(Decoder):
     """For files whose libraries let other threads run while they decode."""
 
-    _runs_beside = True
+    _runs_on_own_thread = True
 
     def __call__(self, items: list[bytes]) -> list[Any]:
         return (

@@ -54,7 +54,7 @@ class _Image(ParallelDecoder):
         self._file = file_reader()
         self._turbo = require("simplejpeg", "simplejpeg") if backend == "turbo" else None
         self._own: Callable[[bytes], Pixels] | None = backend if callable(backend) else None
-        self._runs_beside = not self._own
+        self._runs_on_own_thread = not self._own
 
     def _example(self, words: str) -> bytes:
         shape = (32 + len(words) % 97, 32 + len(words) % 61, 3)

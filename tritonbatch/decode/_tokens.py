@@ -114,7 +114,7 @@ class _LastCall(threading.local):
 class _Tokens(Decoder):
     _dims = (-1,)
     _dtype = np.int64
-    _runs_beside = True
+    _runs_on_own_thread = True
 
     def __init__(
         self, source: _Source, settings: _Settings, after: str | None, max_bytes: int

@@ -17,6 +17,6 @@ def has_steps(definition: Definition) -> bool:
 def build_engine(definition: Definition, host: HostCapabilities, log: Log | None = None) -> Engine:
     if not has_steps(definition):
         return Engine(definition, host, log)
-    from .._stepping import add_steps
+    from .._state import add_steps
 
     return Engine(definition, host, log, functools.partial(add_steps, definition))

@@ -1,8 +1,5 @@
 """Runs a compiled model on made-up batches at load, so that no request waits for a compile."""
 
-import contextlib
-import functools
-import inspect
 import itertools
 import math
 import sys
@@ -13,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .._current import switched_on
 from .._engine.definition import Hooks
 from .._engine.engine import Engine
+from .._engine.reentry import reachable
 from .._errors import ConfigError, text_of
+from .._networks.modes import switched_on
 from .._spec.declarations import Input
 from .._spec.dtypes import BYTES, dtype_of
 from .._spec.fields import InputField
@@ -26,18 +24,12 @@ from .._tensors.layout import Inputs, Layout
 
 _FREE_ROWS, _FREE_LENGTHS = (1, 2, 3), (32, 33)  # These suffice for code with dynamic shapes.
 _MOST_SHAPES = 512
-_OBJECTS_DEEP = 2  # The model's own object, and one that it holds, such as a pipeline.
 
 
-def warm_up(engine: Engine, hooks: Hooks, has_threads: bool = False) -> None:
-    """`has_threads` tells whether `predict` will run on threads of the library's own."""
-    if "torch._dynamo" not in sys.modules:
-        return
-    compiled = list(_compiled_within(hooks.predict, _OBJECTS_DEEP, set()))
+def warm_up(engine: Engine, hooks: Hooks) -> None:
+    compiled = compiled_parts(hooks)
     ours = [each for each in compiled if hasattr(each, "warm_up")]
     theirs = [each for each in compiled if each not in ours]
-    if has_threads:
-        _refuse_cuda_graphs(engine, theirs)
     options = engine.signature.options
     warmed = [each.warm_up() for each in ours]
     if all(warmed) and not (theirs and (options.allowed_rows or options.allowed_lengths)):
@@ -60,45 +52,24 @@ def warm_up(engine: Engine, hooks: Hooks, has_threads: bool = False) -> None:
         engine.log.info(f"warmed up on {count} shapes in {time.monotonic() - started:.0f} s")
 
 
-def _compiled_within(value: Any, objects_left: int, seen: set[int]) -> Iterator[Any]:
-    """What `torch.compile` and `tb.optimized(compile=True)` have made, within reach of `value`."""
-    if id(value) in seen or isinstance(value, type | types.ModuleType | str):
-        return
-    seen.add(id(value))
-    parts: list[Any] = []
-    if hasattr(type(value), "compiles"):
-        yield from [value] * value.compiles
-    elif isinstance(value, types.FunctionType) and hasattr(value, "get_compiler_config"):
-        yield value
-    elif isinstance(value, types.FunctionType):
-        with contextlib.suppress(ValueError):  # A variable of its closure has no value yet.
-            variables = inspect.getclosurevars(value)
-            shared = (each for each in variables.globals.values() if callable(each))
-            parts = [*variables.nonlocals.values(), *(shared if objects_left > 0 else ())]
-            objects_left -= not variables.nonlocals
-    elif isinstance(value, types.MethodType):
-        parts = [value.__self__, value.__func__]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, dict | list | tuple):
-        parts = list(value.values() if isinstance(value, dict) else value)
-    elif (is_module := isinstance(value, sys.modules["torch"].nn.Module)) or objects_left > 0:
-        parts = list(getattr(value, "__dict__", {}).values())
-        parts += [getattr(value, "_tb_warm_up", None)] if is_module else []
-        objects_left -= not is_module
-    for part in parts:
-        yield from _compiled_within(part, objects_left, seen)
+def compiled_parts(hooks: Hooks) -> list[Any]:
+    """What `torch.compile` and `tb.optimized(compile=True)` have made, within `predict`'s reach."""
+    if "torch._dynamo" not in sys.modules:
+        return []
+    return [
+        each
+        for each in {id(each): each for each in reachable([hooks.predict])}.values()
+        if hasattr(type(each), "compiles")
+        or (isinstance(each, types.FunctionType) and hasattr(each, "get_compiler_config"))
+    ]
 
 
-def _refuse_cuda_graphs(engine: Engine, compiled: list[Any]) -> None:
+def needs_main_thread(engine: Engine, hooks: Hooks) -> bool:
+    """Before torch 2.13, the author's own CUDA graphs fail on any other thread."""
     if not engine.device.is_asynchronous or sys.modules["torch"].__version__ >= "2.13":
-        return
-    if any((each.get_compiler_config() or {}).get("triton.cudagraphs") for each in compiled):
-        raise ConfigError(
-            'before torch 2.13, CUDA graphs (mode="reduce-overhead" or "max-autotune") fail on the '
-            "preemptive scheduler's threads. Upgrade torch, compile in the default mode, or use "
-            "tb.optimized(net, compile=True)"
-        )
+        return False
+    theirs = (each for each in compiled_parts(hooks) if not hasattr(each, "warm_up"))
+    return any((each.get_compiler_config() or {}).get("triton.cudagraphs") for each in theirs)
 
 
 def _batches(engine: Engine) -> Iterator[tuple[Layout, list[Inputs]]]:

@@ -13,8 +13,9 @@ from pytriton.model_config import Tensor
 from pytriton.model_config.generator import ModelConfigGenerator
 
 from .._engine.definition import Definition, Hooks
-from .._engine.records import Reply, Request
+from .._engine.records import Reply
 from .._errors import ConfigError, Failure
+from .._schedule.records import Request
 from .._spec.config import ERROR_OUTPUT, ModelConfig, TensorConfig
 from .._spec.declarations import Input, Output
 from .._spec.dtypes import BYTES, dtype_of

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._engine.definition import Definition
-from .._engine.records import Reply, Request
+from .._engine.records import Reply
 from .._errors import Failure, RequestError
+from .._schedule.records import Request
 from .._spec.config import ModelConfig
 from .._tensors.arrays import torch_module
 from ._bodies import JSON, NPY, read_body, write_body

@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import json_format
 from tritonclient.grpc import model_config_pb2
 
-from ._pbtxt import to_dict
+from .._spec.pbtxt import to_dict
 
 # Triton keeps only these fields of what the model returns.
 _COMPLETED = ("max_batch_size", "input", "output", "dynamic_batching", "model_transaction_policy")

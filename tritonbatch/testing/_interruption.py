@@ -1,12 +1,11 @@
 """Pauses a model's call on purpose, and runs another request meanwhile, as the scheduler would."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .._current import current
+from .._schedule.pauses import running
 from .._tensors.batch import Batch
 from ._local import LocalModel, Request
 from ._variant import in_one_call
@@ -17,20 +16,15 @@ _MOST_PAUSES = 8  # They are spread over the layers that a call passes.
 class _Pauses:
     """Stands where the preemptive driver puts its own, and pauses at the chosen layers."""
 
-    seconds, met_a_layer = 0.0, False
-
     def __init__(self, model: LocalModel, other: Request, chosen: set[int]) -> None:
         self._model, self._other, self._chosen = model, other, chosen
         self.layers = 0
         self.is_paused = False
         self.answers: list[Any] = []
 
-    own_time = staticmethod(time.perf_counter)
-
-    def between_stages(self) -> None:
-        pass
-
-    def between_layers(self) -> None:
+    def between_layers(self, is_reentrant: bool) -> None:
+        if not is_reentrant:  # There, the scheduler itself sees whether a call leaves a trace.
+            return
         if self.layers in self._chosen:
             self.is_paused = True
             with ThreadPoolExecutor(1) as thread:
@@ -55,7 +49,7 @@ def interrupted(model: LocalModel, request: Request, other: Request) -> tuple[An
 @contextlib.contextmanager
 def _pausing(model: LocalModel, pauses: _Pauses) -> Iterator[_Pauses]:
     def before_predict(_: Batch) -> None:
-        current.call.pauses = None if pauses.is_paused else pauses
+        running.pauses = None if pauses.is_paused else pauses
 
     with in_one_call(model, {}, before_predict):
         yield pauses

@@ -16,13 +16,13 @@ from typing import Any
 from .. import _strategy
 from .._spec.config import ARRIVAL_PARAMETER, LEVEL_PARAMETER, ModelConfig, SequencePlace, reshaped
 from .._spec.dtypes import BF16, dtype_of
+from .._spec.pbtxt import read_config, served_versions
 from .._tensors.arrays import as_array
 from ..client import InferenceError, _sequence
 from ..client._arrays import Arrays, to_requests, to_result, wire_dtype
 from . import _backend
 from ._auto_complete import auto_completed
 from ._imports import ModelImports
-from ._pbtxt import read_config, served_versions
 
 _ANSWER_SECONDS = 600
 

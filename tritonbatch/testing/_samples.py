@@ -15,8 +15,8 @@ from .._errors import ToolError
 from .._spec.config import ModelConfig, TensorConfig
 from .._spec.declarations import Input
 from .._spec.dtypes import BYTES
+from .._spec.pbtxt import decode_text
 from ..client._arrays import Arrays, to_requests, wire_dtype
-from ._pbtxt import decode_text
 
 _WORDS = ["the", "river", "city", "opens", "old", "market", "near", "every", "winter", "train"]
 _GENERATOR_INPUTS = {"text_input", "sampling_parameters"}

@@ -148,7 +148,7 @@ class Trial:
         modeling = sys.modules.get("transformers.modeling_utils")
         if not (self._instance and modeling) or self._takes_steps():
             return None
-        from .._networks.unpadded import could_be_unpadded, first_called
+        from .._networks.unpad.unpadded import could_be_unpadded, first_called
 
         with in_one_call(self._model, {}, self._watch) as engine:
             stats = engine.stats

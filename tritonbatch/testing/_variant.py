@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._engine.engine import Engine
-from .._engine.records import Rows
+from .._schedule.records import Rows
 from .._spec.declarations import Input
 from .._tensors.batch import Batch
 from ..hosts._triton.instance import Instance

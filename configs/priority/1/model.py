@@ -9,8 +9,7 @@ class TritonPythonModel(tb.Model):
     def load(self):
         torch.manual_seed(0)
         net = torch.nn.Embedding(1000, 8).to(self.device).eval()  # your model goes here
-        # An urgent call may now run between two layers, so predict must keep nothing on self.
-        self.net = tb.interruptible(tb.optimized(net))
+        self.net = tb.optimized(net)  # An urgent call can now run between two of its layers.
 
     def predict(self, batch):
         return {"embedding": (self.net(batch["input_ids"]) * batch["mask"][..., None]).sum(1)}

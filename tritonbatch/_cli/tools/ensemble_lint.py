@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...testing._pbtxt import ConfigFile, Finding, served_versions
+from ..._spec.pbtxt import ConfigFile, Finding, served_versions
 
 _Config = Mapping[str, Any]
 

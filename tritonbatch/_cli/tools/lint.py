@@ -7,7 +7,7 @@ from ... import _strategy
 from ..._errors import ConfigError
 from ..._spec.config import ModelConfig
 from ..._spec.options import OPTION_NAMES, Options, with_parameters
-from ...testing._pbtxt import ConfigFile, Finding, served_versions, stored_versions
+from ..._spec.pbtxt import ConfigFile, Finding, served_versions, stored_versions
 from .strategy import DEFAULT_BACKENDS
 
 _KEYS = (*OPTION_NAMES, _strategy.BUDGET_KEY)

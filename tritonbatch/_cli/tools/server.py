@@ -22,10 +22,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ..._errors import ToolError
+from ..._schedule.board import board_path, dead_models
 from .strategy import DEFAULT_BACKENDS, backends_with_strategy
 
 LOOPBACK = "127.0.0.1"
-_STOP_SECONDS = 20
+_EXIT_SECONDS = 30  # Triton's default for --exit-timeout-secs.
+_EXIT_MARGIN_SECONDS = 15
 _STUCK = "Failed to preinitialize Python stub"  # after this, the server waits for ever
 _SERVICES = ("http", "grpc", "metrics")
 
@@ -165,6 +167,10 @@ class Server:
         self._lines: list[str] = []
         self._ready = False
         self._stuck = False
+        # Triton may wait so long for its connections, and again for its models.
+        stated = self.flag("--exit-timeout-secs") or ""
+        limit = int(stated) if stated.isdigit() else _EXIT_SECONDS
+        self.stop_seconds: float = 2 * limit + _EXIT_MARGIN_SECONDS
 
     def url(self, service: str) -> str:
         return f"{'grpc' if service == 'grpc' else 'http'}://{LOOPBACK}:{self.ports[service]}"
@@ -173,13 +179,17 @@ class Server:
     def log(self) -> str:
         return "".join(self._lines)
 
-    def _flag(self, name: str) -> str | None:
+    def flag(self, name: str) -> str | None:
         return _last_value(self._flags, name)
+
+    def dead_models(self) -> list[str]:
+        """Those that use tritonbatch, and whose process has ended without being unloaded."""
+        return dead_models(self._board)
 
     def _listeners(self) -> Iterator[tuple[str, str]]:
         for service in _SERVICES:
-            if (self._flag(f"--allow-{service}") or "true").lower() in ("true", "1", "on"):
-                yield service, self._flag(f"--{service}-address") or LOOPBACK
+            if (self.flag(f"--allow-{service}") or "true").lower() in ("true", "1", "on"):
+                yield service, self.flag(f"--{service}-address") or LOOPBACK
 
     def __enter__(self) -> "Server":
         self._check()
@@ -207,6 +217,7 @@ class Server:
                 errors="replace",
                 start_new_session=True,
             )
+            self._board = board_path(self.process.pid)
             self._reader = threading.Thread(target=self._read, daemon=True)
             self._reader.start()
             stack.callback(self._stop)
@@ -268,7 +279,7 @@ class Server:
             if self.process.poll() is None and self._ready:
                 self.process.send_signal(signal.SIGINT)
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    self.process.wait(_STOP_SECONDS)
+                    self.process.wait(self.stop_seconds)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -276,6 +287,7 @@ class Server:
             self._reader.join(2)
             for left in Path("/dev/shm").glob(f"{self.memory_prefix}*"):  # by a crashed model
                 left.unlink(missing_ok=True)
+            self._board.unlink(missing_ok=True)
 
 
 def _accepts(address: str, port: int) -> bool:

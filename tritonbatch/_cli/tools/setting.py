@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from ..._errors import ToolError
-from ...testing._pbtxt import without_comments
+from ..._spec.pbtxt import without_comments
 
 _PARAMETERS = ("instance_threads", "max_rows", "max_elements")
 _NUMBER = r"\s*:\s*(\w+)"

@@ -17,12 +17,13 @@ from ..._generation.self_check import plan_cache
 from ..._generation.settings import NAMES, Settings, parse_json
 from ..._generation.speech import SpeechRow
 from ..._generation.store import KeyValueStore
-from ..._networks.optimized import optimized
-from ..._networks.unpadded import wrapped_network
+from ..._networks.optimize.optimized import optimized
+from ..._networks.unpad.unpadded import wrapped_network
 from ..._spec.config import LEVEL_PARAMETER, ModelConfig
 from ..._spec.declarations import Input
 from ..._spec.dtypes import BYTES
 from ..._spec.options import with_parameters
+from ..._spec.signature import cache_refusal
 from ..._tensors.batch import Batch
 from ..._tensors.split import check_mapping
 from .model import Model
@@ -103,6 +104,8 @@ class Generator(Model):
             raise ConfigError(
                 "a tb.Generator keeps its own state. Remove state and sequence_batching"
             )
+        if config.response_cache:
+            raise ConfigError(cache_refusal("tb.Generator"))
         definition = super()._definition(config)
         options = dataclasses.replace(
             self.options,
@@ -135,9 +138,7 @@ class Generator(Model):
             ),
             inputs={**self._standard_inputs(config, processor), **self.inputs},
             options=options,
-            make_store=lambda signature, device: KeyValueStore(
-                plan, pool, signature.options, device
-            ),
+            make_store=functools.partial(KeyValueStore, plan, pool),
         )
 
     def _standard_inputs(self, config: ModelConfig, processor: Any) -> dict[str, Input]:

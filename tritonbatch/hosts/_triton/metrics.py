@@ -22,6 +22,11 @@ _DESCRIPTIONS = {
     "reruns_total": "Extra calls made to check that answers do not depend on their batch",
     "narrowed_batching": "1 if answers depended on their batch, by what may share a call now",
     "out_of_memory_total": "Calls that ran out of memory",
+    "input_tokens_total": "Tokens in a generator's prompts",
+    "cached_tokens_total": "Those of them that were found in the prefix cache",
+    "output_tokens_total": "Tokens that a generator has sent",
+    "evictions_total": "Rows that gave up their cache to others, and resumed later",
+    "gave_way_seconds_total": "Time spent waiting for more urgent work in other instances",
     "elements_total": "Input elements computed, real or padding",
     "stage_seconds_total": "Time spent in each stage",
     "requests_total": "Requests computed, by priority level",
@@ -61,6 +66,11 @@ def _readings(
     stats = engine.stats
     for name in ("batches", "calls", "rows", "retries", "reruns", "out_of_memory"):
         yield f"{name}_total", (), getattr(stats, name)
+    for name in ("input_tokens", "cached_tokens", "output_tokens", "evictions"):
+        if engine.steps:
+            yield f"{name}_total", (), getattr(stats, name)
+    if neighbours := engine.neighbours:
+        yield "gave_way_seconds_total", (), neighbours.waited_seconds
     labelled: list[tuple[str, str, dict[Any, Any]]] = [
         ("elements", "kind", {"real": stats.real_elements, "padding": stats.padding_elements}),
         ("stage_seconds", "stage", stats.stage_seconds),

@@ -15,8 +15,8 @@ import numpy as np
 
 from ..._engine.engine import Engine
 from ..._engine.inline import Inline
-from ..._engine.records import Request
 from ..._errors import ConfigError, Failure
+from ..._schedule.records import Request
 from ..._spec.config import TensorConfig, reshaped
 from ..._spec.dtypes import BYTES
 

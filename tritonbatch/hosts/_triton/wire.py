@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from ... import _kernel
-from ..._engine.records import HostCapabilities, Reply, Request
+from ..._engine.records import HostCapabilities, Reply
 from ..._errors import ConfigError, Failure
 from ..._log import IS_INSIDE_TRITON, printable
+from ..._schedule.records import Request
 from ..._spec.config import ARRIVAL_PARAMETER, LEVEL_PARAMETER, ModelConfig, SequencePlace
 from ..._spec.dtypes import BF16, BYTES
 from ..._tensors.arrays import torch_module

@@ -1,0 +1,27 @@
+"""The modes in which a self-check or a warm-up runs a network. Like torch's own modes, they belong
+to a thread, since the network's own code stands between the caller and the operators."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+
+class _Modes(threading.local):
+    plain = False  # Whether an optimized network must compute as its original does, for a check.
+    checking = False  # Whether its faster operators must run even on input too small to gain.
+    in_region = False  # Whether what torch compiles now is one of the library's own regions.
+    warming_up = False  # Whether a network may compile for the inputs that it now gets.
+    replacing_hooks: set[int] | None = None  # Gathers the ids of the hooks that return a value.
+
+
+modes = _Modes()
+
+
+@contextlib.contextmanager
+def switched_on(mode: str) -> Iterator[None]:
+    before = getattr(modes, mode)
+    setattr(modes, mode, True)
+    try:
+        yield
+    finally:
+        setattr(modes, mode, before)

@@ -1,1 +1,0 @@
-"""Planning and scheduling policy: rows, shapes, levels and times. It knows no tensors."""

@@ -1,0 +1,1 @@
+"""Who runs when, from rows, shapes, levels and times. It knows no tensors and no server."""
