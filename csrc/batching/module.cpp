@@ -1,8 +1,8 @@
 // Python bindings: tritonbatch._kernel. The types are in tritonbatch/_kernel.pyi.
 #include <pybind11/stl.h>
 
-#include "cuts.hpp"
 #include "cuda/device_kernel.hpp"
+#include "cuts.hpp"
 #include "exchange.hpp"
 #include "objects.hpp"
 #include "split.hpp"

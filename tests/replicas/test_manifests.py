@@ -30,7 +30,8 @@ def test_the_service_is_restarted_once_it_is_not_ready_and_keeps_nvidia_s_entryp
     manifest = yaml.safe_load((ROOT / "configs/deploy/kserve.yaml").read_text())
     (container,) = manifest["spec"]["predictor"]["containers"]
     for name in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert container[name]["httpGet"]["path"] == "/v2/health/ready"
+        assert "/v2/health/ready" in str(container[name])
         assert container[name]["timeoutSeconds"] >= 10
+    assert "tritonbatch probe &&" in container["livenessProbe"]["exec"]["command"][-1]
     assert "command" not in container
     assert container["resources"]["limits"]["nvidia.com/gpu"] == "1"
