@@ -52,9 +52,8 @@ def run_examples(page, folder, command, triton):
         if (model / "samples.jsonl").exists():
             continue  # `new --from` wrote it, and test_from.py compares each such kind.
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "no sample was padded"
-            )  # An example may be that small.
+            # An example may be too small for made-up samples to show much.
+            warnings.filterwarnings("ignore", "no sample was padded|.*gets the same answer")
             assert_batched_equals_alone(model)
     script = "\n".join(code for kind, path, code in blocks if kind == "python" and not path)
     for words in (shlex.split(line) for line in lines if line.startswith("curl ")):

@@ -15,6 +15,7 @@ RELEASE = ROOT / "tests" / "released"
 DATA = RELEASE / "data"
 
 
+@pytest.mark.filterwarnings("ignore:every sample gets the same answer")  # Made-up sound is short.
 @pytest.mark.parametrize("model", sorted(RELEASE.glob("models/*")), ids=lambda path: path.name)
 def test_the_models(model):
     assert_batched_equals_alone(model)

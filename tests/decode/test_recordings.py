@@ -285,7 +285,8 @@ def test_a_video_gives_its_sound(container, codecs):
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
         video = output.add_stream(codecs[0], 25, width=64, height=64)
-        sound = output.add_stream(codecs[1], 48000, {"aac_pns": "0", "aac_tns": "0"}, layout="mono")
+        faithful = {"aac_coder": "fast", "aac_pns": "0", "aac_tns": "0"}
+        sound = output.add_stream(codecs[1], 48000, faithful, layout="mono")
         for pixels in np.random.default_rng(0).integers(0, 256, (75, 64, 64, 3), np.uint8):
             output.mux(video.encode(av.VideoFrame.from_ndarray(pixels)))
         frame = av.AudioFrame.from_ndarray(sweep(48000, 3)[None], "fltp", "mono")

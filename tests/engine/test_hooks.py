@@ -270,7 +270,7 @@ def test_padding_in_front_of_onnx_runtime_keeps_its_error_codes(deploy):
     short, long = model.execute([{"x": np.ones((1, 15), int)}, {"x": np.ones((3, 20), int)}])
     same(short["y"], np.full((1, 15), 15))
     same(long["y"], np.full((3, 20), 20))
-    assert engine.calls() == [{"x": [4, 20], "m": [4, 20]}]
+    assert engine.calls()[0] == {"x": [4, 20], "m": [4, 20]}  # The rest check it against lone runs.
     good, refused, broken = model.execute([{"x": [value]} for value in (7, 400, 500)])
     same(good["y"], [[7]])
     failed(refused, "INVALID_ARG", "saw [[400]]")

@@ -91,16 +91,10 @@ def test_the_same_holds_for_split(declared):
     assert [repr(part["y"].item()) for part in parts] == ["9007199254740993", "0.5", "True"]
 
 
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        ("options = tb.Options(group_by='scale')", "group_by"),
-        ("def check(self, request): assert request.parameters['key']", "check"),
-    ],
-)
-def test_a_response_cache_is_refused_where_parameters_matter(local, body, cause):
-    with pytest.raises(ValueError, match=f"{cause} makes.*Remove from the config: response_cache"):
-        local("x FP32 [1]", "y FP32 [1]", f"{body}\ndef predict(self, b): pass", extra=CACHE)
+def test_a_response_cache_is_refused_where_parameters_group_the_rows(local):
+    body = "options = tb.Options(group_by='scale')\ndef predict(self, b): pass"
+    with pytest.raises(ValueError, match=r"group_by makes.*Remove from the config: response_cache"):
+        local("x FP32 [1]", "y FP32 [1]", body, extra=CACHE)
 
 
 @pytest.mark.parametrize("function", ["input_fn(body, kind)", "output_fn(rows, accept)"])

@@ -93,18 +93,21 @@ def test_an_urgent_row_evicts_a_bulk_one_which_resumes_with_the_same_text(chat):
 
     model = chat[1]
     log, hold = model.directory / "1" / "steps", model.directory / "1" / "hold"
-    alone = [streamed("bulk", 110, 3), streamed("urgent", 20, 1)]
+    # Each prompt takes more than half of the cache.
+    alone = [streamed("bulk" * 20, 40, 3), streamed("urgent" * 12, 20, 1)]
     log.write_text("")
     hold.touch()
     with ThreadPoolExecutor(2) as pool:
-        bulk = pool.submit(streamed, "bulk", 110, 3)
-        until(lambda: len(steps()) > 2)
-        urgent = pool.submit(streamed, "urgent", 20, 1)
-        until(lambda: [6] in steps())
-        hold.unlink()
+        try:
+            bulk = pool.submit(streamed, "bulk" * 20, 40, 3)
+            until(lambda: len(steps()) > 2)
+            urgent = pool.submit(streamed, "urgent" * 12, 20, 1)
+            until(lambda: [72] in steps())
+        finally:
+            hold.unlink()
         assert [bulk.result(60), urgent.result(60)] == alone
-    first = steps().index([6])
-    assert steps()[first : first + 21] == [[6]] * 20 + [[4]]
+    first = steps().index([72])
+    assert (steps()[first : first + 20], steps()[-1]) == ([[72]] * 20, [80])
 
 
 def test_a_stream_that_is_dropped_or_refused_leaves_the_cache_free(chat):

@@ -7,6 +7,7 @@ from tritonbatch.testing import Request
 
 HISTOGRAMS = ("call_rows", "request_wait_seconds", "request_latency_seconds")
 BODY = """
+options = tb.Options(scheduler="inline")
 inputs = {"x": tb.Input(bounds=(0, 99))}
 def predict(self, batch):
     assert not (batch["x"] == 13).any()
@@ -40,6 +41,7 @@ def test_totals_reach_the_prometheus_endpoint(served, release):
         "reruns": 2,
         "narrowed_batching": 0,
         "out_of_memory": 0,
+        "gave_way_seconds": 0,
         "call_limit_elements": 0,
         "elements real": 8,
         "elements padding": 2,

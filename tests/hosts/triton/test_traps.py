@@ -149,7 +149,7 @@ def test_nothing_is_raised_or_asked_after_an_early_answer(served):
 def test_a_list_never_has_none_ahead_of_tensors_that_may_be_on_a_gpu(served):
     needs("24.06", "early responses")
     body = """
-    options = tb.Options(keep_on_device=True)
+    options = tb.Options(keep_on_device=True, scheduler="inline")
     def predict(self, batch):
         return {"y": batch["x"]}
     def execute(self, requests):
