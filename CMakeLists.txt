@@ -21,6 +21,29 @@ pybind11_add_module(_kernel NO_EXTRAS csrc/batching/module.cpp)
 target_compile_options(_kernel PRIVATE -Wall -Wextra -fno-strict-aliasing)
 pybind11_add_module(_layers NO_EXTRAS csrc/layers/module.cpp)
 target_compile_options(_layers PRIVATE -Wall -Wextra -ffp-contract=fast -fopenmp-simd)
+
+# The kernels are compiled once for each instruction set, and the processor picks at run time.
+function(add_kernels name)
+  add_library(${name}_kernels OBJECT csrc/layers/kernels/kernels.cpp)
+  set_target_properties(${name}_kernels PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${name}_kernels PRIVATE TB_KERNELS=${name}_kernels)
+  target_compile_options(${name}_kernels PRIVATE
+    -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_link_libraries(_layers PRIVATE ${name}_kernels)
+  if(TRITONBATCH_SANITIZE)
+    enable_sanitizers(${name}_kernels)
+    target_compile_definitions(${name}_kernels PRIVATE TB_COMPACT)
+  endif()
+endfunction()
+
+add_kernels(portable)
+add_kernels(simulated -DTB_SIMULATED -DTB_COMPACT -O1)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512bw -mfma)
+endif()
+
 if(TRITONBATCH_SANITIZE)
   enable_testing()
   enable_sanitizers(_kernel)

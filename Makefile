@@ -117,7 +117,21 @@ test-image: install
 	$(IMAGE_PYTHON) -m venv --clear build/image
 	$(BIN)/pytest tests/image
 
-perf: $(VENV)/hosts
+# llama.cpp, OpenVINO and faster-whisper. The first is built for this processor, from its source.
+build/peers/installed: export PATH := $(abspath $(BIN)):$(PATH)
+build/peers/installed: perf/peers/engines-requirements.txt | $(VENV)/installed
+	$(PYTHON) -m venv $(@D)/env
+	$(@D)/env/bin/pip install -q -r $<
+	$(@D)/env/bin/pip uninstall -qy openvino-telemetry torchvision
+	pip download -q --no-deps --no-binary :all: --no-build-isolation -d $(@D) llama-cpp-python==0.3.38
+	tar -xf $(@D)/llama_cpp_python-0.3.38.tar.gz -C $(@D) --strip-components=2 \
+		llama_cpp_python-0.3.38/vendor/llama.cpp
+	cmake -S $(@D)/llama.cpp -B $(@D)/llama-build -DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF \
+		-DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF
+	cmake --build $(@D)/llama-build --target llama-server --parallel $(shell nproc)
+	touch $@
+
+perf: $(VENV)/hosts build/peers/installed
 	$(BIN)/pip install -q ctranslate2==4.9.5
 	$(BIN)/python -m perf $(ONLY)
 

@@ -1,8 +1,6 @@
-"""`tb.Generator` through Triton, against `generate()`, continuous batching and CTranslate2."""
+"""`tb.Generator` through Triton: an encoder-decoder, a shared prefix, and what a step spends."""
 
-import contextlib
 import functools
-import io
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,25 +11,20 @@ from unittest import mock
 
 import ctranslate2
 import numpy as np
-import soundfile
 import torch
 import transformers
 
-from tritonbatch._generation.attention import Step
+from tritonbatch._generation.native_step import NativeStep
+from tritonbatch._networks.native.programs import Program
 from tritonbatch.client import Client
 from tritonbatch.testing import LocalModel
 
 from .peers import generators as peers
 from .rounds import Figure, interleave, progress, ratio, sized
-from .serving import add_model, edit_model, memory, sentence, serve, workspace
+from .serving import add_model, add_pretrained, memory, sentence, serve, workspace
 
-CHAT, T5, WHISPER = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "google-t5/t5-small",
-    "openai/whisper-tiny",
-)
+CHAT, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
 TEMPLATE = "../configs/chat"
-SPEECH = Path(__file__).parents[1] / "tests" / "data" / "speech.flac"
 CALLERS, ROUNDS = 16, 3
 Work = list[tuple[str, int]]
 
@@ -96,119 +89,77 @@ def on_texts(tokenizer: Any, generate: Callable[..., Any], *first: Any, **option
     return run
 
 
-def chat(url: str, home: Path) -> Iterator[Figure]:
-    def load() -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype="float32")
-
-    net, tokenizer = load(), transformers.AutoTokenizer.from_pretrained(CHAT)
+def shared_prefix(url: str, home: Path) -> Iterator[Figure]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
     engine = peers.converted(ctranslate2.Generator, CHAT, home)
-    with Client(url, "chat") as client, peers.continuous_batching(load(), 32) as continuous:
-        ours = {"ours": functools.partial(ask_texts, client)}
-        others = {
-            "CTranslate2": on_texts(tokenizer, peers.ctranslate, engine, tokenizer),
-            "continuous batching": on_texts(tokenizer, continuous),
-            "a fixed batch": on_texts(tokenizer, peers.fixed_batch, net),
-            "the loop": on_texts(tokenizer, peers.loop, net),
-        }
-        targets = {"CTranslate2": 1.1, "continuous batching": 1.5}
-        yield from race(f"SmolLM2-135M, {CALLERS} callers", ours | others, draw, targets)
+    with Client(url, "chat") as client:
         static = on_texts(tokenizer, peers.ctranslate, engine, tokenizer, shared=400)
         yield from race(
-            "the same after 400 shared tokens",
-            ours | {"CTranslate2": static},
+            f"SmolLM2-135M, {CALLERS} callers with one salt, after 400 shared tokens",
+            {"ours": functools.partial(ask_texts, client), "CTranslate2": static},
             functools.partial(draw, opening=f"{sentence(400, 0)} "),
             {"CTranslate2": 1.5},
         )
+        yield time_to_first_token(client)
+
+
+def time_to_first_token(client: Client) -> Figure:
+    """A difference would tell one client what another has sent."""
+
+    def seconds(seed: int) -> float:
+        request = {
+            "text_input": [sentence(100, seed)],
+            "sampling_parameters": ['{"max_tokens": 1}'],
+        }
+        started = time.perf_counter()
+        list(client.stream(request))
+        return time.perf_counter() - started
+
+    pairs = [(seconds(seed), seconds(seed)) for seed in range(1000, 1000 + sized(12, 2))]
+    work = (
+        "the time to the first token for a prompt that another client has sent, against a new one"
+    )
+    return Figure(work, [again / first for first, again in pairs], 0.97)
 
 
 def translation(url: str, home: Path) -> Iterator[Figure]:
-    net = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
     tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
     engine = peers.converted(ctranslate2.Translator, T5, home)
     with Client(url, "t5") as client:
         contenders = {
             "ours": functools.partial(ask_texts, client),
             "CTranslate2": on_texts(tokenizer, peers.ctranslate, engine, tokenizer),
-            "a fixed batch": on_texts(tokenizer, peers.fixed_batch, net),
-            "the loop": on_texts(tokenizer, peers.loop, net),
         }
         work = functools.partial(draw, opening="translate English to German: ")
-        targets = {"CTranslate2": 1, "the loop": 2}
-        yield from race(f"t5-small, {CALLERS} callers", contenders, work, targets)
+        yield from race(f"t5-small, {CALLERS} callers", contenders, work, {"CTranslate2": 1})
 
 
-def speech(url: str, home: Path) -> Iterator[Figure]:
-    net = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
-    processor = transformers.WhisperProcessor.from_pretrained(WHISPER)
-    engine = peers.converted(ctranslate2.models.Whisper, WHISPER, home)
-    sound, rate = soundfile.read(SPEECH, dtype="float32")
-    start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+def serial_shares(home: Path) -> Iterator[Figure]:
+    """In this process, on two threads: the time of a streamed step outside the native programs."""
 
-    def recordings(_: int) -> list[bytes]:
-        files = [io.BytesIO() for _ in range(6)]
-        for seconds, file in enumerate(files):  # The speech comes again after a pause.
-            pause = np.zeros(seconds * rate, np.float32)
-            soundfile.write(file, np.concatenate([sound, pause, sound]), rate, format="FLAC")
-        return [file.getvalue() for file in files]
+    def step(self: NativeStep, cache: Any, runs: Any, wanted: Any) -> Any:
+        steps.append([time.perf_counter(), sum(len(each.tokens) for each in runs), 0.0])
+        return take_step(self, cache, runs, wanted)
 
-    def features(files: list[bytes]) -> Any:
-        sounds = [soundfile.read(io.BytesIO(each), dtype="float32")[0] for each in files]
-        return processor(sounds, sampling_rate=rate, return_tensors="pt").input_features
-
-    def texts(tokens: Any) -> list[str]:
-        return [each.strip() for each in processor.batch_decode(tokens, skip_special_tokens=True)]
-
-    def fixed_batch(files: list[bytes]) -> list[str]:
-        return texts(net.generate(features(files), language="en", task="transcribe"))
-
-    def ctranslate(files: list[bytes]) -> list[str]:
-        heard = ctranslate2.StorageView.from_array(features(files).contiguous().numpy())
-        found = engine.generate(heard, [start] * len(files), beam_size=1)
-        return texts([each.sequences_ids[0] for each in found])
-
-    def ours(files: list[bytes]) -> list[str]:
-        return ask_all(client.infer, [{"audio": each, "language": "en"} for each in files], "text")
-
-    with Client(url, "transcribe") as client:
-        contenders = {
-            "ours": ours,
-            "CTranslate2": ctranslate,
-            "a fixed batch": fixed_batch,
-            "the loop": lambda files: [fixed_batch([each])[0] for each in files],
-        }
-        targets = {"CTranslate2": 1, "the loop": 2}
-        yield from race("whisper-tiny, six recordings", contenders, recordings, targets)
-
-
-def library_share(home: Path) -> Figure:
-    """In this process: all of a streamed step but the network's call, plus the cache's writes."""
-    starts: list[float] = []
-    in_network: list[float] = []
-
-    def call(**arguments: Any) -> Any:
-        starts.append(time.perf_counter())
-        in_network.append(0.0)
-        result = stepped(**arguments)
-        in_network[-1] += time.perf_counter() - starts[-1]
-        is_full.append(len(arguments["input_ids"]) == 8)
-        return result
-
-    def write(step: Step, *given: Any, **more: Any) -> Any:
+    def run(*arguments: Any) -> Any:
         started = time.perf_counter()
-        result = update(step, *given, **more)
-        in_network[-1] -= time.perf_counter() - started
+        result = run_program(*arguments)
+        steps[-1][2] += time.perf_counter() - started
         return result
 
-    with LocalModel(home / "models" / "chat") as model:
-        network, update, is_full = model.model._runner._plan.network, Step.update, []
-        stepped, network._copy = network._copy, call
-        work = [(f"{sentence(480, 0)} {sentence(5, row)}", 30) for row in range(8)]
-        with mock.patch.object(Step, "update", write):
-            model.execute([each | {"stream": [True]} for each in requests_for(work)])
-    shares = (100 - 100 * np.array(in_network[:-1]) / np.diff(starts))[is_full[:-1]]
-    return Figure(
-        "the library's share of a step of 8 rows at 500 tokens", list(shares), 10, True, unit="%"
-    )
+    take_step, run_program = NativeStep.__call__, Program.run
+    with LocalModel(home / "chat") as model:
+        for rows in (1, CALLERS):
+            steps: list[list[float]] = []
+            work = requests_for([(sentence(32, row), 40) for row in range(rows)])
+            with (
+                mock.patch.object(NativeStep, "__call__", step),
+                mock.patch.object(Program, "run", run),
+            ):
+                model.execute([each | {"stream": [True]} for each in work])
+            starts, tokens, native = np.array(steps).T
+            shares = (100 - 100 * native[:-1] / np.diff(starts))[tokens[:-1] == rows]
+            yield Figure(f"the serial share of a step of {rows} rows", list(shares), unit="%")
 
 
 def overload(home: Path) -> Figure:
@@ -225,27 +176,15 @@ def overload(home: Path) -> Figure:
     return Figure(work, [after / (before + budget)], 1.05, True, detail)
 
 
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def run() -> Iterator[Figure]:
     transformers.logging.set_verbosity_error()
-    with workspace() as home, one_thread():
-        add_model(home, "chat", TEMPLATE)
-        add_model(home, "transcribe", "transcribe")
-        add_model(home, "t5", TEMPLATE)
-        edit_model(home, "t5", "1/model.py", CHAT, T5)
-        edit_model(home, "t5", "1/model.py", "ForCausalLM", "ForSeq2SeqLM")
+    with workspace() as home:
+        add_pretrained(home, "chat", CHAT)
+        add_pretrained(home, "t5", T5)
         with serve(home, supply_strategy=True) as server:
-            for section in (translation, speech, chat):
+            for section in (translation, shared_prefix):
                 yield from section(server.url("grpc"), home)
-        yield library_share(home)
+        torch.set_num_threads(2)
+        yield from serial_shares(home / "models")
     with workspace() as home:
         yield overload(home)

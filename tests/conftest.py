@@ -30,6 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["TRITONBATCH_CACHE"] = os.devnull  # No test may inherit another's choice.
     if folder := config.getoption("--kernel"):
         import tritonbatch
 

@@ -1,13 +1,13 @@
 """Small networks with random weights, batches for them, and the comparison with each row alone."""
 
+import os
 import warnings
 
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from tritonbatch._networks.optimize import optimized, projection
-from tritonbatch._networks.unpad import attention
+from tritonbatch._networks.optimize import optimized
 
 SIZES = {
     "vocab_size": 99,
@@ -90,14 +90,18 @@ def assert_equals_alone(net, wrapped, inputs, atol=1e-4, **settings):
             torch.testing.assert_close(found, expected[key][0], atol=atol, rtol=atol)
 
 
+def method_of(wrapped):
+    return wrapped._tb_operator.verdicts.method({})
+
+
 def fix_races(monkeypatch, first=False):
     """The last and least plain way wins every race, or else the `first`."""
 
     def race(ways, *_):
         return {name: 1 + n if first else 1 / (1 + n) for n, name in enumerate(ways)}
 
-    for module in (attention, projection, optimized):
-        monkeypatch.setattr(module, "race", race)
+    monkeypatch.setattr(optimized, "race", race)
+    monkeypatch.setenv("TRITONBATCH_CACHE", os.devnull)
 
 
 def distort(layer, change):

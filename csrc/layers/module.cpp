@@ -2,11 +2,9 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
-#include <map>
-
-#include "cached_attention.hpp"
+#include "call.hpp"
 #include "dense.hpp"
-#include "panels.hpp"
+#include "instruction_sets.hpp"
 #include "winograd.hpp"
 
 namespace py = pybind11;
@@ -14,124 +12,130 @@ using namespace pybind11::literals;
 
 namespace {
 
-using Floats = py::array_t<float, 0>;
-
-tb::Heads heads_of(const Floats& array, const Floats& query) {
-  constexpr auto kItem = static_cast<py::ssize_t>(sizeof(float));
-  if (array.ndim() != 3 || array.shape(0) != query.shape(0) || array.shape(2) != query.shape(2) ||
-      array.size() == 0 || query.shape(1) % array.shape(1)) {
-    throw py::value_error("expected arrays of [tokens, heads, size] that agree");
-  }
-  if ((array.strides(2) != kItem && array.shape(2) > 1) || array.strides(0) % kItem ||
-      array.strides(1) % kItem) {
-    throw py::value_error("expected aligned arrays whose last axis is dense");
-  }
-  return {const_cast<float*>(array.data()), array.shape(1), array.strides(0) / kItem,
-          array.strides(1) / kItem};
-}
-
-void attend(const Floats& query, const Floats& key, const Floats& value, const Floats& output,
-            std::vector<int64_t> offsets, std::pair<int64_t, int64_t> window, float scale,
-            int64_t threads, int64_t lanes) {
-  tb::Attention job{heads_of(query, query),
-                    heads_of(key, query),
-                    heads_of(value, query),
-                    heads_of(output, query),
-                    query.shape(2),
-                    std::move(offsets),
-                    0,
-                    0,
-                    scale};
-  const int64_t tokens = query.shape(0);
-  if (job.key.heads != job.value.heads || job.output.heads != job.query.heads ||
-      !output.writeable()) {
-    throw py::value_error("expected values like the keys, and a writable output like the queries");
-  }
-  if (job.offsets.empty() || job.offsets.front() != 0 || job.offsets.back() != tokens ||
-      !std::is_sorted(job.offsets.begin(), job.offsets.end())) {
-    throw py::value_error("expected offsets that rise from 0 to the number of tokens");
-  }
-  job.before = window.first < 0 ? tokens : std::min(window.first, tokens);
-  job.after = window.second < 0 ? tokens : std::min(window.second, tokens);
-  const py::gil_scoped_release unlocked;
-  tb::attend(job, threads, lanes);
-}
-
-using Dense = py::array_t<float, py::array::c_style>;
-
-using Indexes = py::array_t<int64_t, py::array::c_style>;
-
-void attend_cached(const Floats& query, const Floats& keys, const Floats& values,
-                   const Floats& output, const Indexes& places, const Indexes& spans,
-                   const std::optional<Dense>& bias, float scale, int64_t threads) {
-  const tb::Heads asking = heads_of(query, query), answers = heads_of(output, query);
-  const tb::Heads cached_keys = heads_of(keys, keys), cached_values = heads_of(values, keys);
-  const bool agree = asking.heads % cached_keys.heads == 0 && answers.heads == asking.heads &&
-                     cached_values.heads == cached_keys.heads && keys.shape(2) == query.shape(2);
-  if (!agree || !output.writeable() || places.ndim() != 2 || spans.size() != 3 * query.shape(0) ||
-      (bias && (bias->ndim() != 2 || bias->shape(0) != asking.heads))) {
-    throw py::value_error("expected queries, a cache, places, spans and a bias that agree");
-  }
-  const tb::CachedAttention job{asking,
-                                cached_keys,
-                                cached_values,
-                                answers,
-                                query.shape(2),
-                                query.shape(0),
-                                places.data(),
-                                places.shape(1),
-                                spans.data(),
-                                bias ? bias->data() : nullptr,
-                                bias ? bias->shape(1) : 0,
-                                scale};
-  const auto is_outside = [&](int64_t place) { return place < 0 || place >= keys.shape(0); };
-  bool is_wrong = std::any_of(job.places, job.places + places.size(), is_outside);
-  for (const int64_t* span = job.spans; span < job.spans + spans.size(); span += 3) {
-    is_wrong |= span[0] < 0 || span[0] >= places.shape(0) || span[1] < 0 || span[1] >= span[2] ||
-                span[2] > job.width || (bias && span[2] - span[1] > job.distances);
-  }
-  if (is_wrong) throw py::value_error("expected places and spans within the cache");
-  const py::gil_scoped_release unlocked;
-  tb::attend_cached(job, threads);
-}
-
 using tb::DenseTensor;
+using tb::require;
 
-void multiply_panels(const py::capsule& lent_values, const py::capsule& lent_panels,
-                     const std::optional<py::capsule>& lent_bias,
-                     const std::optional<py::capsule>& lent_shortcut,
-                     const py::capsule& lent_result, const std::string& activation, int64_t groups,
-                     int64_t threads, int64_t lanes) {
-  const DenseTensor values = lent_values, panels = lent_panels, result = lent_result;
-  const std::optional<DenseTensor> bias = lent_bias, shortcut = lent_shortcut;
-  const int64_t inputs = panels.axes == 3 ? panels.shape[1] : 0;
-  const int64_t outputs = result.axes ? result.shape[result.axes - 1] : 0;
-  const char* problem = "expected values, panels, a bias, a shortcut and a result that agree";
-  if (!inputs || !outputs || groups < 1 ||
-      (panels.shape[2] != tb::kPanelWords && panels.shape[2] != tb::kHalfPanelWords)) {
-    throw py::value_error(problem);
+template <class Number>
+using Array = py::array_t<Number, py::array::c_style | py::array::forcecast>;
+using Place = std::pair<int32_t, int32_t>;
+using Row = std::tuple<int64_t, int64_t, int64_t, std::vector<int64_t>>;
+using Product =
+    std::tuple<py::capsule, int, int64_t, int64_t, Place, Place, std::optional<Place>, bool>;
+
+const auto kInstructionSets = tb::instruction_sets();
+
+tb::Kernels kernels_named(const std::string& name) {
+  for (const auto& [known, kernels] : kInstructionSets) {
+    if (known == name) return kernels;
   }
-  static const std::map<std::string, tb::Activation> activations{{"", tb::Activation::kNone},
-                                                                 {"relu", tb::Activation::kRelu},
-                                                                 {"gelu", tb::Activation::kGelu}};
-  const tb::PanelProduct job{values.data,
-                             panels.data,
-                             bias ? bias->data : nullptr,
-                             shortcut ? shortcut->data : nullptr,
-                             result.data,
-                             groups,
-                             result.size / outputs / groups,
-                             inputs,
-                             outputs,
-                             panels.shape[2],
-                             activations.at(activation)};
-  if (panels.shape[0] != groups * job.panels_in_group() ||
-      values.size != groups * job.rows * inputs || result.size != groups * job.rows * outputs ||
-      (bias && bias->size != outputs) || (shortcut && shortcut->size != result.size)) {
-    throw py::value_error(problem);
+  throw py::value_error("expected an instruction set of this processor, got " + name);
+}
+
+tb::Place place_of(Place place) { return {place.first, place.second}; }
+
+std::optional<tb::Place> place_of(std::optional<Place> place) {
+  return place ? std::optional(place_of(*place)) : std::nullopt;
+}
+
+// It keeps the weights that its products read alive.
+struct Program {
+  tb::Program program;
+  std::vector<py::capsule> weights;
+};
+
+Program make_program(const std::string& instruction_set, const Array<float>& constants,
+                     std::vector<int64_t> widths) {
+  std::vector<float> values(constants.data(), constants.data() + constants.size());
+  return {{kernels_named(instruction_set), std::move(values), std::move(widths)}, {}};
+}
+
+void add_instructions(Program& self, const Array<int32_t>& table) {
+  require(table.ndim() == 2 && table.size() && table.strides(0) == sizeof(tb::Instruction),
+          "a row of 11 numbers for each instruction");
+  tb::Instructions instructions(table.shape(0));
+  std::memcpy(instructions.data(), table.data(), table.nbytes());
+  self.program.add(std::move(instructions));
+}
+
+void add_products(Program& self, const std::vector<Product>& given) {
+  tb::Products products;
+  for (const auto& [lent, number, inputs, outputs, values, result, shortcut, relu] : given) {
+    const DenseTensor strips = lent;
+    const auto format = static_cast<tb::Format>(number);
+    require(format >= tb::Format::kFp32 && format <= tb::Format::kInt8, "a known format");
+    const int64_t weight_bytes = format == tb::Format::kFp32   ? 4
+                                 : format == tb::Format::kInt8 ? 1
+                                                               : 2;
+    const int64_t strip_bytes = tb::kStripHeaderBytes + inputs * tb::kStrip * weight_bytes;
+    require(inputs > 0 && outputs > 0 && (weight_bytes == 4 || inputs % 2 == 0) &&
+                4 * strips.size == (outputs + 63) / 64 * 4 * strip_bytes,
+            "strips that agree with the inputs, the outputs and the format");
+    const tb::Matrix matrix{reinterpret_cast<char*>(strips.data), format, inputs, outputs,
+                            strip_bytes};
+    products.push_back({matrix, place_of(values), place_of(result), place_of(shortcut), relu});
+    self.weights.push_back(lent);
   }
-  const py::gil_scoped_release unlocked;
-  tb::multiply_panels(job, threads, lanes);
+  self.program.add(std::move(products));
+}
+
+void add_attention(Program& self, std::tuple<int64_t, int64_t, int64_t> shape, float scale,
+                   float softcap, std::tuple<int64_t, int64_t, int64_t> reach, Place query,
+                   Place result, std::optional<Place> key, std::optional<Place> value,
+                   int64_t layer, int64_t bias) {
+  constexpr int64_t kEndless = int64_t{1} << 40;
+  const auto limit = [&](int64_t given) {
+    return given < 0 ? kEndless : std::min(given, kEndless);
+  };
+  const auto [heads, key_heads, size] = shape;
+  const auto [before, after, chunk] = reach;
+  const tb::Attention settings{heads,   key_heads,     size,         scale,
+                               softcap, limit(before), limit(after), limit(chunk)};
+  self.program.add(tb::AttentionStage{settings, place_of(query), place_of(result), place_of(key),
+                                      place_of(value), layer, bias});
+}
+
+std::vector<tb::Row> rows_of(std::vector<Row> given) {
+  std::vector<tb::Row> rows;
+  for (auto& [tokens, first_position, key_count, block_table] : given) {
+    rows.push_back({tokens, first_position, key_count, std::move(block_table)});
+  }
+  return rows;
+}
+
+// A bias of `[heads, keys]` is that of the last query, and depends only on the distance.
+tb::Bias bias_of(const DenseTensor& bias) {
+  require(bias.size && (bias.axes == 2 || (bias.axes == 3 && bias.shape[1] == bias.shape[2])),
+          "a bias of [heads, keys] or of [heads, queries, keys]");
+  const int64_t heads = bias.shape[0], positions = bias.shape[1];
+  if (bias.axes == 2) return {bias.data + positions - 1, heads, positions, -1, positions};
+  return {bias.data, heads, positions * positions, positions, positions};
+}
+
+void run(const Program& self, int64_t tokens, const std::vector<py::capsule>& tensors,
+         std::vector<Row> rows, std::vector<Row> source_rows,
+         const std::optional<py::capsule>& lent_cache, const std::vector<py::capsule>& biases,
+         int64_t threads, double seconds, const py::function& pause) {
+  const auto& widths = self.program.widths;
+  tb::Arguments arguments{tokens, {}, rows_of(std::move(rows)), rows_of(std::move(source_rows)),
+                          {},     {}};
+  require(tensors.size() + tb::kFirstTensor == widths.size(), "a tensor for each of the program's");
+  for (const DenseTensor tensor : tensors) {
+    const int64_t width = widths[tb::kFirstTensor + arguments.tensors.size()];
+    require(tokens >= 0 && tensor.size == tokens * width, "tensors with a row for each token");
+    arguments.tensors.push_back(tensor.data);
+  }
+  if (lent_cache) {
+    const DenseTensor cache = *lent_cache;
+    require(cache.axes == 4 && cache.shape[1] == 2, "a cache of [layers, 2, blocks, values]");
+    arguments.cache = {cache.data, cache.shape[0], cache.shape[2], cache.shape[3]};
+  }
+  for (const DenseTensor bias : biases) arguments.biases.push_back(bias_of(bias));
+  tb::Call call(self.program, std::move(arguments), threads);
+  const auto run_some = [&] {
+    const py::gil_scoped_release unlocked;
+    return call.run(seconds);
+  };
+  while (!run_some()) pause();
 }
 
 tb::Tiling tiling_of(const DenseTensor& images, const DenseTensor& tiles) {
@@ -140,7 +144,7 @@ tb::Tiling tiling_of(const DenseTensor& images, const DenseTensor& tiles) {
     throw py::value_error("expected images of [count, height, width, a multiple of 16 channels]");
   }
   const tb::Tiling job{images.data, tiles.data, shape[0], shape[1], shape[2], shape[3]};
-  if (tiles.size != 36 * job.plane()) {
+  if (tiles.size != job.tile_floats() * job.count * job.down() * job.across()) {
     throw py::value_error("expected 36 values for each tile and channel");
   }
   return job;
@@ -165,15 +169,18 @@ void from_tiles(const py::capsule& tiles, const py::capsule& images, const py::c
 }  // namespace
 
 PYBIND11_MODULE(_layers, module) {
-  module.def("attend", attend, "query"_a.noconvert(), "key"_a.noconvert(), "value"_a.noconvert(),
-             "output"_a.noconvert(), "offsets"_a, "window"_a, "scale"_a, "threads"_a,
-             "lanes"_a = tb::kMostLanes);
-  module.def("attend_cached", attend_cached, "query"_a.noconvert(), "keys"_a.noconvert(),
-             "values"_a.noconvert(), "output"_a.noconvert(), "places"_a, "spans"_a, "bias"_a,
-             "scale"_a, "threads"_a);
-  module.def("multiply_panels", multiply_panels, "values"_a, "panels"_a, "bias"_a, "shortcut"_a,
-             "result"_a, "activation"_a, "groups"_a, "threads"_a, "lanes"_a = tb::kMostLanes);
-  module.def("strip_words", tb::strip_words, "lanes"_a);
+  py::list names;
+  for (const auto& each : kInstructionSets) names.append(each.first);
+  module.attr("INSTRUCTION_SETS") = py::tuple(names);
+  module.attr("HAS_FAST_BF16_DOTS") = tb::has_fast_bf16_dots();
+  py::class_<Program>(module, "Program")
+      .def(py::init(&make_program), "instruction_set"_a, "constants"_a, "widths"_a)
+      .def("add_instructions", add_instructions, "table"_a)
+      .def("add_products", add_products, "products"_a)
+      .def("add_attention", add_attention, "shape"_a, "scale"_a, "softcap"_a, "reach"_a, "query"_a,
+           "result"_a, "key"_a, "value"_a, "layer"_a, "bias"_a)
+      .def("run", run, "tokens"_a, "tensors"_a, "rows"_a, "source_rows"_a, "cache"_a, "biases"_a,
+           "threads"_a, "seconds"_a, "pause"_a);
   module.def("to_tiles", to_tiles, "images"_a, "tiles"_a, "threads"_a);
   module.def("from_tiles", from_tiles, "tiles"_a, "images"_a, "bias"_a, "floor"_a, "threads"_a);
 }

@@ -8,7 +8,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "attention.hpp"
+#include "team.hpp"
 
 // Compiles a function for each instruction set. The loader picks one.
 #if defined(__x86_64__)
@@ -23,14 +23,14 @@ namespace tb {
 using Channels = float __attribute__((vector_size(64), aligned(4), may_alias));
 constexpr int64_t kChannelsAtOnce = 16;
 
-// Dense images of `[count, height, width, channels]`, and their `[36, tiles, channels]`.
+// Dense images of `[count, height, width, channels]`, and their `[tiles, 36, channels]`.
 struct Tiling {
   float *images, *tiles;
   int64_t count, height, width, channels;
 
   int64_t down() const { return (height + 3) / 4; }
   int64_t across() const { return (width + 3) / 4; }
-  int64_t plane() const { return count * down() * across() * channels; }
+  int64_t tile_floats() const { return 36 * channels; }
 
   // The pixel, or null beyond the edge.
   float* pixel(int64_t image, int64_t y, int64_t x) const {
@@ -47,7 +47,7 @@ struct Tiling {
     run_on_team(std::max<int64_t>(std::min(threads, values / kValuesPerThread), 1), [&] {
       for (int64_t band = taken++; band < bands; band = taken++) {
         for (int64_t column = 0; column < across(); ++column) {
-          float* tile = tiles + (band * across() + column) * channels;
+          float* tile = tiles + (band * across() + column) * tile_floats();
           work(*this, band / down(), band % down() * 4, column * 4, tile);
         }
       }
@@ -58,7 +58,7 @@ struct Tiling {
 inline Channels& channels_at(float* place) { return *reinterpret_cast<Channels*>(place); }
 
 // Each of these two works in place, on six values that lie `step` apart.
-TB_INLINE void transform_inputs(Channels* v, int step) {
+inline __attribute__((always_inline)) void transform_inputs(Channels* v, int step) {
   const Channels a = v[0], b = v[step], c = v[2 * step], d = v[3 * step], e = v[4 * step];
   const Channels even = e - 4 * c, odd = d - 4 * b, near_even = e - c, near_odd = 2 * (d - b);
   v[0] = 4 * a - 5 * c + e;
@@ -69,7 +69,7 @@ TB_INLINE void transform_inputs(Channels* v, int step) {
   v[5 * step] += 4 * b - 5 * d;
 }
 
-TB_INLINE void transform_outputs(Channels* v, int step) {
+inline __attribute__((always_inline)) void transform_outputs(Channels* v, int step) {
   const Channels sum = v[step] + v[2 * step], gap = v[step] - v[2 * step];
   const Channels far_sum = v[3 * step] + v[4 * step], far_gap = v[3 * step] - v[4 * step];
   v[0] += sum + far_sum;
@@ -81,7 +81,7 @@ TB_INLINE void transform_outputs(Channels* v, int step) {
 // The images count as padded with one pixel of zeros.
 TB_FOR_EACH_WIDTH void to_tile(const Tiling& job, int64_t image, int64_t top, int64_t left,
                                float* tile) {
-  const int64_t plane = job.plane(), channels = job.channels;
+  const int64_t channels = job.channels;
   float* pixels[36];
   for (int i = 0; i < 36; ++i) pixels[i] = job.pixel(image, top + i / 6 - 1, left + i % 6 - 1);
   for (int64_t first = 0; first < channels; first += kChannelsAtOnce) {
@@ -89,19 +89,19 @@ TB_FOR_EACH_WIDTH void to_tile(const Tiling& job, int64_t image, int64_t top, in
     for (int i = 0; i < 36; ++i) v[i] = pixels[i] ? channels_at(pixels[i] + first) : Channels{};
     for (int i = 0; i < 6; ++i) transform_inputs(v + i, 6);
     for (int i = 0; i < 6; ++i) transform_inputs(v + 6 * i, 1);
-    for (int i = 0; i < 36; ++i) channels_at(tile + i * plane + first) = v[i];
+    for (int i = 0; i < 36; ++i) channels_at(tile + i * channels + first) = v[i];
   }
 }
 
 // Also adds the bias, and raises each result to at least `floor`.
 TB_FOR_EACH_WIDTH void from_tile(const Tiling& job, int64_t image, int64_t top, int64_t left,
                                  float* tile, const float* bias, float floor) {
-  const int64_t plane = job.plane(), channels = job.channels;
+  const int64_t channels = job.channels;
   float* pixels[16];
   for (int i = 0; i < 16; ++i) pixels[i] = job.pixel(image, top + i / 4, left + i % 4);
   for (int64_t first = 0; first < channels; first += kChannelsAtOnce) {
     Channels v[36];
-    for (int i = 0; i < 36; ++i) v[i] = channels_at(tile + i * plane + first);
+    for (int i = 0; i < 36; ++i) v[i] = channels_at(tile + i * channels + first);
     for (int i = 0; i < 6; ++i) transform_outputs(v + i, 6);
     for (int i = 0; i < 4; ++i) transform_outputs(v + 6 * i, 1);
     for (int i = 0; i < 16; ++i) {

@@ -635,3 +635,24 @@ def test_ids_without_bounds_are_pointed_out_and_the_advice_cures_it(command, tmp
     assert re.search(r"input 'ids' holds an id above 699.*bounds=\(0, 699\)", text), text
     assert "warnings: 1" in text
     assert "errors: 0, warnings: 0" in command("check", "bounded")[1]
+
+
+def test_the_loss_of_a_lower_precision_is_reported(command, tmp_path):
+    body = """
+def load(self):
+    torch.manual_seed(0)
+    self.net = tb.optimized(torch.nn.Sequential(torch.nn.Linear(64, 32)), dtype="int8")
+def predict(self, batch):
+    scores = self.net(batch["x"])
+    return {"y": scores, "label": scores.argmax(1)}
+"""
+    write_model(tmp_path / "m", *model_files("x FP32 [64]", "y FP32 [32]; label INT64 [1]", body))
+    status, text = command("check", tmp_path / "m")
+    found = re.search(
+        r"in int8, .*'y' differs by up to (.*), and has a least cosine of 0.9999", text
+    )
+    assert (status, 1e-4 < float(found[1]) < 0.1, "'label' is the same in" in text) == (
+        0,
+        True,
+        True,
+    )

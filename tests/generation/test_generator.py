@@ -27,7 +27,8 @@ from harness import model_files, until
 from small_networks import build
 
 from tritonbatch._errors import ConfigError
-from tritonbatch._generation import attention
+from tritonbatch._generation import attention, paged
+from tritonbatch._generation import network as stepping
 from tritonbatch._generation.network import SteppedNetwork
 from tritonbatch._generation.settings import Settings
 from tritonbatch._generation.text import TextStream
@@ -45,11 +46,17 @@ def llama(tmp_path_factory):
         yield net, model
 
 
-@pytest.mark.parametrize("path", ["host", "device"])
+def use_path(monkeypatch, path):
+    if path != "native":
+        monkeypatch.setattr(stepping, "suits_host_kernels", lambda _: False)
+    if path == "device":
+        monkeypatch.setattr(paged, "suits_host_kernels", lambda _: False)
+
+
+@pytest.mark.parametrize("path", ["native", "python", "device"])
 @pytest.mark.parametrize("kind", [*DECODERS, *TRANSLATORS])
 def test_rows_that_share_steps_get_the_tokens_of_generate(load, steps, monkeypatch, kind, path):
-    if path == "device":
-        monkeypatch.setattr(attention, "uses_host_kernel", lambda pool: False)
+    use_path(monkeypatch, path)
     net = network(kind)
     model, counts = load(net), [30, 3, 17, 1, 25, 9]
     steps.clear()
@@ -59,16 +66,19 @@ def test_rows_that_share_steps_get_the_tokens_of_generate(load, steps, monkeypat
     assert max(map(len, steps)) > 1
 
 
-def test_a_device_makes_one_attention_call_for_each_layer(llama, steps, monkeypatch):
+def test_a_device_makes_one_attention_call_for_all_rows_that_decode(load, steps, monkeypatch):
     calls, attend = [], attention.scaled_dot_product_attention
-    monkeypatch.setattr(attention, "uses_host_kernel", lambda pool: False)
+    use_path(monkeypatch, "device")
+    model = load(network("llama"))
     monkeypatch.setattr(
         attention,
         "scaled_dot_product_attention",
-        lambda *a, **k: calls.append(1) or attend(*a, **k),
+        lambda *a, **k: calls.append(len(steps)) or attend(*a, **k),
     )
-    llama[1].execute([ask(each) for each in PROMPTS])
-    assert len(calls) == 2 * len(steps) < 2 * sum(map(len, steps))
+    steps.clear()
+    model.execute([ask(each) for each in PROMPTS])
+    decoding = [n for n, counts in enumerate(steps, 1) if max(counts) == 1 < len(counts)]
+    assert {calls.count(each) for each in decoding} == {2}
 
 
 def whisper():
@@ -143,17 +153,13 @@ SAMPLED = [
 ]
 
 
-def test_each_request_has_its_own_settings_and_its_seed_gives_what_generate_gives(llama, steps):
+def test_each_request_has_its_own_settings_and_its_seed_gives_one_text(llama, steps):
     net, model = llama
     requests = [ask("Hello", seed=n, **each) for n, each in enumerate(SAMPLED)]
-    answers = model.execute([*requests, ask("Hello", temperature=0, top_k=3)])
+    *answers, greedy = model.execute([*requests, ask("Hello", temperature=0, top_k=3)])
     assert max(map(len, steps)) == 5
-    expected = []
-    for seed, each in enumerate(SAMPLED):
-        torch.manual_seed(seed)
-        expected.append(generated(net, "Hello", do_sample=True, **{"top_k": 0} | each))
-    assert list(map(text_of, answers)) == [*expected, generated(net, "Hello")]
-    assert [text_of(model.infer(each)) for each in requests] == expected
+    assert text_of(greedy) == generated(net, "Hello")
+    assert [text_of(model.infer(each)) for each in requests] == list(map(text_of, answers))
     assert len({text_of(model.infer(ask("Hello", temperature=3))) for _ in range(3)}) == 3
 
 

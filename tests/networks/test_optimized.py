@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import pickle
+import shutil
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,9 @@ from torch import nn
 
 import tritonbatch as tb
 from tritonbatch._networks import comparing
-from tritonbatch._networks.optimize import projection, regions
+from tritonbatch._networks.native import programs, projection
+from tritonbatch._networks.native.panels import Format
+from tritonbatch._networks.optimize import rebuilding, regions
 from tritonbatch._schedule.pauses import running
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -27,14 +30,6 @@ def winner(monkeypatch):
     """By default the last and least plain way wins every race. `winner(first=True)` reverses it."""
     fix_races(monkeypatch)
     return functools.partial(fix_races, monkeypatch)
-
-
-@pytest.fixture(params=[projection.PANELS, projection.PACKED])
-def kernel(request, winner, monkeypatch):
-    """Lets each kernel that keeps a copy of the weights win in turn."""
-    if request.param == projection.PACKED:
-        monkeypatch.setattr(projection, "suits_panels", lambda _: False)
-    return request.param
 
 
 @pytest.fixture
@@ -69,7 +64,7 @@ close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["bert", "modernbert", "gpt2", "mistral", "mpnet"])
-def test_text_equals_the_row_alone(kind, kernel, said, reasons):
+def test_text_equals_the_row_alone(kind, said, reasons):
     net = build(kind, "ForSequenceClassification")
     fast = tb.optimized(net)
     for inputs in (batch(MASKS["holes"]), batch(["111"]), of_lengths([150, 33, 2])):
@@ -77,8 +72,8 @@ def test_text_equals_the_row_alone(kind, kernel, said, reasons):
     for _ in range(2):
         assert_equals_alone(net, fast, batch(), output_hidden_states=True)
     (line,) = (each for each in said().splitlines() if "tb.optimized" in each)
-    assert ("no padding" in line, f"{kernel} kernel" in line, "MiB" in line) == (True,) * 3
-    assert ("own attention" in line) == (kind != "mpnet")
+    assert ("no padding" in line, "own kernel" in line, "MiB" in line) == (True,) * 3
+    assert ("2 native blocks" in line) == (kind != "mpnet")
     assert reasons() == []
 
 
@@ -116,18 +111,38 @@ def test_a_way_that_loses_its_race_is_not_kept(winner, said):
     winner(first=True)
     net = images_net()
     assert torch.equal(tb.optimized(net)(IMAGES), net(IMAGES))
-    tb.optimized(build("bert"))
-    assert "Sequential runs as it is" in said() and "runs with no padding; 0 MiB" in said()
+    assert "Sequential runs as it is" in said()
+
+
+def test_a_later_load_takes_the_remembered_winner_and_a_bad_cache_costs_only_a_race(
+    winner, said, caplog, monkeypatch, tmp_path
+):
+    def wins(first):
+        winner(first=first)
+        monkeypatch.setenv("TRITONBATCH_CACHE", str(tmp_path / "cache"))
+        caplog.clear()
+        close(tb.optimized(net)(IMAGES), net(IMAGES))
+        return "Winograd" in said()
+
+    net = images_net()
+    assert [wins(False), wins(True)] == [True, True]
+    (file,) = (tmp_path / "cache").iterdir()
+    for damage in (b"", b"\xff\xfe", b"OWN lowered"):
+        file.write_bytes(damage)
+        assert [wins(True), wins(False)] == [False, False]
+    net = net[:-1]
+    assert wins(False)
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "cache").touch()
+    assert [wins(True), wins(False)] == [False, True]
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
 def test_weights_that_were_saved_in_bf16_are_kept_at_half_size_until_they_change(kind, winner):
     def sizes():
-        twins = (each for each in fast.modules() if hasattr(each, "weight"))
-        operators = [each._tb_operator.__self__ for each in twins if hasattr(each, "_tb_operator")]
-        return {each.weights.get()[1].shape[-1] for each in operators}, sum(
-            each.copied_bytes() for each in operators
-        )
+        operators = projection.projections_in(fast).values()
+        formats = {each.panels().format for each in operators}
+        return formats, sum(each.copied_bytes() for each in operators)
 
     with torch.inference_mode(False):
         net = build(kind).bfloat16().float()
@@ -136,7 +151,7 @@ def test_weights_that_were_saved_in_bf16_are_kept_at_half_size_until_they_change
     assert_equals_alone(net, fast, batch())
     net.load_state_dict({name: 1.003 * each for name, each in net.state_dict().items()})
     assert_equals_alone(net, fast, batch())
-    assert (words, *sizes()) == ({16}, {64}, 2 * half_size)
+    assert (words, *sizes()) == ({Format.BF16}, {Format.FP32}, 2 * half_size)
 
 
 @pytest.mark.parametrize("share", [1, 0.5, 0], ids=["alone", "half of a core", "coarse clock"])
@@ -155,19 +170,21 @@ def test_a_race_gives_each_way_its_best_time(monkeypatch, share):
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
-@pytest.mark.parametrize("name", ["_reorder_linear_weight", "_reorder_convolution_weight"])
-@pytest.mark.parametrize("kernel", [projection.PACKED], indirect=True)
-def test_a_private_operator_that_fails_is_left_out(name, fault, kernel, monkeypatch, said):
-    real = getattr(torch.ops.mkldnn, name)
+def test_a_private_operator_that_fails_is_left_out(fault, winner, monkeypatch, said):
+    real = torch.ops.mkldnn._reorder_convolution_weight
     broken = (lambda weight, *rest: real(weight * 1.01, *rest)) if fault == "wrong" else None
-    monkeypatch.setattr(torch.ops.mkldnn, name, broken)
-    if "linear" in name:
-        net = build("bert")
-        assert_equals_alone(net, tb.optimized(net), batch())
-    else:
-        net = images_net()
-        close(tb.optimized(net)(IMAGES), net(IMAGES))
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_convolution_weight", broken)
+    net = images_net()
+    close(tb.optimized(net)(IMAGES), net(IMAGES))
     assert "runs with" in said() and "packed" not in said()
+
+
+def test_a_kernel_that_is_wrong_on_this_processor_is_left_out(monkeypatch, said):
+    monkeypatch.setattr(rebuilding, "check_products", programs.check_products.__wrapped__)
+    monkeypatch.setattr(programs, "unpack", lambda panels: torch.zeros(panels[:1:-1]))
+    net, halves = Unguessable().eval(), torch.randn(2, 5, 3)
+    assert torch.equal(tb.optimized(net)(*halves), net(*halves))
+    assert "runs as it is" in said()
 
 
 class Viewer(nn.Module):
@@ -296,14 +313,14 @@ class Unguessable(nn.Module):
         return self.mix(torch.cat([left, right], -1))
 
 
-def test_a_network_whose_input_cannot_be_guessed(kernel, said):
+def test_a_network_whose_input_cannot_be_guessed(said):
     net, halves = Unguessable().eval(), torch.randn(2, 5, 3)
     close(tb.optimized(net)(*halves), net(*halves))
-    assert f"{kernel} kernel for 2" in said()
+    assert "own kernel for 2" in said()
 
 
 @pytest.mark.parametrize("kind", ["text", "images"])
-def test_every_change_to_the_weights_is_followed(kind, kernel):
+def test_every_change_to_the_weights_is_followed(kind, winner):
     net = build("bert") if kind == "text" else images_net()
     fast = tb.optimized(net)
 
@@ -361,8 +378,8 @@ def test_a_trace_records_the_steps_and_not_their_result(winner):
     close(traced(IMAGES[1:2]), net(IMAGES[1:2]))
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_a_lower_precision_keeps_types_and_keeps_rows_apart(dtype, winner, said):
+@pytest.mark.parametrize("dtype", ["bf16", "int8"])
+def test_a_lower_precision_keeps_types_and_keeps_rows_apart(dtype, said):
     net = build("bert", initializer_range=0.05)
     fast, inputs = tb.optimized(net, dtype=dtype), batch()
     found, expected = fast(**inputs).pooler_output, net(**inputs).pooler_output
@@ -370,21 +387,28 @@ def test_a_lower_precision_keeps_types_and_keeps_rows_apart(dtype, winner, said)
     assert 1e-5 < (found - expected).abs().max() < 0.02
     inputs["input_ids"][1] = 50
     assert torch.equal(fast(**inputs).pooler_output[2:], found[2:])
-    assert f"in {dtype};" in said() and f"is slower in {dtype}" in said()
+    assert f"in {dtype};" in said()
+
+
+@pytest.mark.parametrize("is_faster", [False, True])
+def test_convolutions_use_bf16_only_where_that_is_faster(is_faster, winner):
+    winner(first=not is_faster)
     net = images_net()
-    found, expected = tb.optimized(net, dtype=dtype)(IMAGES), net(IMAGES)
-    assert 1e-4 < (found - expected).abs().max() < 0.03 * expected.abs().max()
+    found, expected = tb.optimized(net, dtype="bf16")(IMAGES), net(IMAGES)
+    assert (found - expected).abs().max() < 0.03 * expected.abs().max()
+    assert bool((found - expected).abs().max() > 1e-3) == is_faster
 
 
-def test_a_precision_that_overflows_is_not_used(winner, said):
+@pytest.mark.parametrize(("dtype", "cause"), [("fp16", "a CPU"), ("int8", "then its answers")])
+def test_a_precision_that_is_slower_or_spoils_the_answers_is_not_used(dtype, cause, said):
     net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).eval()
-    net[0].bias += 1e6
-    close(tb.optimized(net, dtype="fp16")(torch.ones(2, 4)), net(torch.ones(2, 4)))
-    assert "does not use fp16" in said()
+    net[0].weight[0], net[0].bias[0], net[1].weight[:, 0] = 0, 0, 1e4
+    close(tb.optimized(net, dtype=dtype)(torch.ones(2, 4)), net(torch.ones(2, 4)))
+    assert f"does not use {dtype}, because {cause}" in said()
 
 
 def test_bad_arguments(reasons):
-    for arguments, words in (({"dtype": "int8"}, "'int8', expected"), ({"compile": "yes"}, "True")):
+    for arguments, words in (({"dtype": "int4"}, "'int4', expected"), ({"compile": "yes"}, "True")):
         with pytest.raises((TypeError, ValueError), match=words):
             tb.optimized(nn.Linear(1, 1), **arguments)
     with pytest.raises(TypeError, match="got a str"):
@@ -442,7 +466,7 @@ def test_a_call_can_be_paused_for_another(kind, compiled, marks_first, winner, g
     assert graphs.runs >= 2 * (1 + len(pauses)) * compiled
 
 
-def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(kernel, graphs, monkeypatch):
+def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(graphs, monkeypatch):
     monkeypatch.setattr(regions, "uses_cuda_graphs", lambda _: True)
     net = build("llama")
     fast = tb.optimized(net, compile=True)

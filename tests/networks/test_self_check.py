@@ -5,11 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from small_networks import MASKS, assert_equals_alone, batch, build, distort, of_lengths
+from small_networks import MASKS, assert_equals_alone, batch, build, distort, method_of, of_lengths
 
 import tritonbatch as tb
 from tritonbatch._networks.unpad import attention, varlen
-from tritonbatch._networks.unpad.unpadded import method_of
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -163,7 +162,7 @@ def test_a_long_row_of_phi_does_not_rescale_its_neighbours(kind):
         kind, "ForCausalLM", rope_parameters=rope, num_key_value_heads=2, **sizes | settings
     )
     wrapped = tb.unpadded(net)
-    assert method_of(net).shared_length == method_of(wrapped).shared_length == 40
+    assert method_of(wrapped).shared_length == 40
     assert_equals_alone(net, wrapped, of_lengths([12, 90, 41, 40]))
 
 

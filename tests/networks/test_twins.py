@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
 
 import tritonbatch as tb
-from tritonbatch._networks.optimize import projection
+from tritonbatch._networks.native import projection
 from tritonbatch._networks.optimize.wiring import wiring_of
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -276,7 +276,7 @@ def test_a_write_to_one_value_through_an_old_alias_is_followed(memory, tmp_path,
             for each in twins:
                 close(each(X), net(X))
     if "numpy" not in memory:  # The weights are not packed again while they stay the same.
-        monkeypatch.setattr(projection, "to_panels", None)
+        monkeypatch.setattr(projection, "pack", None)
         close(twins[0](X), net(X))
 
 

@@ -18,12 +18,13 @@ from small_networks import (
     batch,
     build,
     distort,
+    method_of,
     of_lengths,
     operations,
 )
 
 import tritonbatch as tb
-from tritonbatch._networks.unpad.unpadded import could_be_unpadded, method_of
+from tritonbatch._networks.unpad.unpadded import could_be_unpadded
 
 pytestmark = pytest.mark.usefixtures("inference")
 

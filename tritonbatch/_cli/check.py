@@ -8,6 +8,7 @@ sample on each line, or a folder with a sample in each file.
 import argparse
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -183,14 +184,16 @@ class _Check:
         from .._spec.signature import cache_refusal
         from ..testing import LocalModel
         from ..testing._compare import Comparison, SamplesNeeded
+        from ..testing._loss import losses, noting_dtypes
         from ..testing._variant import find_instance
 
         log = _Log(self.options.verbose)
         logger = logging.getLogger("tritonbatch.testing")
         logger.setLevel(logging.INFO)
         logger.addHandler(log)
+        load = functools.partial(LocalModel, directory, device=self.options.device, version=version)
         try:
-            with LocalModel(directory, device=self.options.device, version=version) as model:
+            with noting_dtypes() as dtypes, load() as model:
                 self.say("ok", "; ".join([f"version {version} loads", *log.notes]))
                 instance = find_instance(model)
                 if cached and instance and (users := instance.engine.signature.parameter_users):
@@ -207,6 +210,7 @@ class _Check:
                 given = compare.on_samples(samples) if samples else compare.on_generated(lengths)
                 avoidable = compare.trial.padding_to_skip()
                 unbounded = compare.trial.unbounded_ids()
+            loss = "; ".join(losses(compare.trial, load)) if dtypes else ""
         except SamplesNeeded as error:
             self.say("warning", f"{error}\nGive one with --samples")
         except (Exception, SystemExit) as error:
@@ -222,6 +226,8 @@ class _Check:
             self.say("ok", f"answers in a batch equal answers alone, on {given}")
             if compare.was_interrupted:
                 self.say("ok", "answers stay the same when a call is paused for another")
+            if loss:
+                print(f"note: in {dtypes[0]}, against the network's own type, output {loss}")
             if avoidable:
                 print(
                     f"note: in one call of these samples, {avoidable[1]:.0%} of the work of "

@@ -46,6 +46,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"with --from, where the model's files leave it open: {', '.join(TASKS)}",
     )
+    parser.add_argument(
+        "--dtype",
+        choices=("fp32", "int8", "bf16", "fp16"),
+        help="with --from, the type in which it multiplies; the others trade precision for speed",
+    )
     parser.epilog = "templates:\n" + "\n".join(
         f"  {name:9}" + (folder / "config.pbtxt").read_text().partition("\n")[0].lstrip("#")
         for name, folder in templates.items()
@@ -86,10 +91,11 @@ def run(options: argparse.Namespace) -> int:
         raise ToolError(
             f"the name is '{directory.name}', expected letters, digits, '_', '-' or '.'"
         )
-    if options.task and not options.model:
-        raise ToolError("got --task by itself, expected it with --from NAME")
+    for flag in ("task", "dtype"):
+        if getattr(options, flag) and not options.model:
+            raise ToolError(f"got --{flag} by itself, expected it with --from NAME")
     if options.model:
-        draft = adapt(options.model, options.task)
+        draft = adapt(options.model, options.task, options.dtype)
         files = _files((_templates() | _templates("_examples"))[draft.example], directory)
         files = {path: draft.applied_to(path.name, text) for path, text in files.items()}
         print(f"'{options.model}' is served for the task {draft.task}")

@@ -1,10 +1,10 @@
 """Runs one step of a Hugging Face network, on a copy of it that uses our cache and positions."""
 
 import contextlib
-import copy
 import inspect
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,40 +12,20 @@ from torch import nn
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from .._networks.copies import is_opaque, shallow_copy, with_forward
-from .._networks.unpad.packing import UnsupportedError
-from .attention import IMPLEMENTATION, BiasWatcher, Run, Step, active, places_of
+from .._networks.copies import with_forward
+from .._networks.errors import UnsupportedError, reason_for
+from .._networks.native.programs import Reach
+from .._networks.native.snapshots import MOST_CHANGES, Snapshot
+from .._networks.own_attention import attending, copy_with
+from .._networks.twins import has_hooks, original_of
+from .masks import CAUSAL
+from .native_step import NativeStep
+from .paged import PagedCache, Run, TokenShape, suits_host_kernels
+from .step import AttentionSettings, StandIn, Step, bias_watcher
 
 
 class _Seen(Exception):
     """Ends a call that was made only to see a value on its way."""
-
-
-def _copy_with(net: Any, replaced: dict[nn.Module, nn.Module], implementation: str | None) -> Any:
-    """A copy with some modules replaced, and with another attention function if one is named."""
-
-    def copy_of(module: Any) -> Any:
-        if module in replaced or module is None or (module is not net and is_opaque(module)):
-            return replaced.get(module, module)
-        made = shallow_copy(module)
-        vars(made)["_modules"] = {name: copy_of(each) for name, each in module._modules.items()}
-        if implementation and hasattr(vars(made).get("config"), "_attn_implementation"):
-            made.config = _config_with(made.config, implementation)
-        return made
-
-    made = copy_of(net)
-    vars(made).pop("forward", None)
-    return made
-
-
-def _config_with(config: Any, implementation: str) -> Any:
-    """A network may read its masks' settings from a config within its own, as Gemma 3 does."""
-    made = copy.copy(config)
-    made._attn_implementation_internal = implementation
-    for name in made.sub_configs:
-        if hasattr(inner := getattr(made, name, None), "_attn_implementation"):
-            setattr(made, name, _config_with(inner, implementation))
-    return made
 
 
 def _end_call(*_: Any) -> None:
@@ -56,57 +36,101 @@ class SteppedNetwork:
     """
     Args:
         source: Any valid input for the encoder, if the network has one.
-        context: The most positions in the decoder.
+        longest_row: The most positions that a row will have.
         gathers: Whether the network keeps its own attention. Each row then adds one token a step.
+
+    Attributes:
+        position_vectors: For a module that numbers the tokens by itself, its result by position.
+        reason_for_python: Why its steps do not run natively, or "" if they do.
     """
 
-    def __init__(self, net: Any, source: torch.Tensor | None, context: int, gathers: bool) -> None:
-        self.net, self.gathers = net, gathers
+    def __init__(
+        self, net: Any, source: torch.Tensor | None, longest_row: int, gathers: bool
+    ) -> None:
+        self.net, self.longest_row, self.gathers = net, longest_row, gathers
+        self.settings = AttentionSettings(longest_row)
         parameters = inspect.signature(net.forward).parameters
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         head = net.get_output_embeddings()
-        self._without_head = _copy_with(net, {head: with_forward(head, _end_call)}, None)
-        replaced = {head: with_forward(head, lambda f, hidden: f(hidden[active.step.last_tokens]))}
-        self._encoded: Any = None if source is None else self._encode(source)[:, :1]
+        self._without_head = copy_with(net, {head: with_forward(head, _end_call)}, False)
+        self._encoded: Any = None if source is None else self._encode(source)[:, :1].clone()
         self._prefix = "" if source is None else "decoder_"
         self._takes_positions = f"{self._prefix}position_ids" in parameters
-        self._biases: list[torch.Tensor] = []
-        if not self._takes_positions:
-            replaced |= self._learn_positions(context)
-        self._copy = _copy_with(net, replaced, None if gathers else IMPLEMENTATION)
+        self.position_vectors = {} if self._takes_positions else self._learn_positions()
 
         keys = [each.keys for each in self._fill_cache(self._encoded, 1)[0].layers]
         if len({each.shape for each in keys}) != 1:
             raise UnsupportedError("its layers keep keys of different shapes")
-        self.token_shape = (len(keys), 2, keys[0].shape[1], keys[0].shape[3])
-        self.dtype = keys[0].dtype
+        _, heads, _, size = keys[0].shape
+        self.token_shape = TokenShape(len(keys), heads, size, keys[0].dtype, keys[0].device)
+        self.source_marker = keys[0].new_zeros(1, 1, 1, 1)
 
-    def step(self, pool: torch.Tensor, runs: list[Run], wanted: list[bool]) -> torch.Tensor:
-        """The logits after the last token of each run that is `wanted`."""
-        step = Step(pool, runs, self._biases, self.gathers)
-        ends = torch.tensor([len(run.tokens) for run in runs]).cumsum(0) - 1
-        step.last_tokens = ends[wanted].to(pool.device)
-        ids = torch.tensor([[token] for run in runs for token in run.tokens], device=pool.device)
-        arguments: dict[str, Any] = {f"{self._prefix}input_ids": ids, self.cache_name: step}
-        if self._takes_positions:
-            arguments[f"{self._prefix}position_ids"] = step.positions[:, None]
-        if step.source:
-            arguments |= self._source_arguments(step, len(pool), len(ids))
-        before, active.step = active.step, step
+        self._active = active = threading.local()  # A paused step's thread keeps its own.
+        replaced = {head: with_forward(head, lambda f, hidden: f(active.step.wanted(hidden)))}
+        for module, vectors in self.position_vectors.items():
+            replaced[module] = with_forward(
+                module, lambda *_, table=vectors, **__: table[active.step.positions[:, 0]]
+            )
+        self._copy = copy_with(net, replaced, not gathers)
+        self._native: tuple[Snapshot | None, NativeStep | None] = (None, None)
+        self._recordings, self.reason_for_python = 0, "they have not been recorded"
+
+    def record(self) -> None:
+        """Makes its steps native, if they can be."""
+        snapshot, native = Snapshot(original_of(self.net)), None
+        self._recordings += 1
         try:
-            logits: torch.Tensor = self._copy(**arguments, use_cache=True, return_dict=True).logits
+            if self.gathers or not suits_host_kernels(self.token_shape):
+                raise UnsupportedError("its attention cannot use the library's kernel")
+            if self._recordings > MOST_CHANGES:
+                return self.forget_recording("it keeps changing")
+            if obstacle := snapshot.obstacle or "it has a hook" * has_hooks(self.net):
+                raise UnsupportedError(obstacle)
+            native, self.reason_for_python = NativeStep(self), ""
+        except Exception as error:  # Each architecture has its own way to refuse addresses.
+            self.reason_for_python = reason_for(error)
+        self._native = snapshot, native
+
+    def forget_recording(self, reason: str) -> None:
+        self._native, self.reason_for_python = (None, None), reason
+
+    def step(self, cache: PagedCache, runs: Sequence[Run], wanted: Sequence[bool]) -> torch.Tensor:
+        """The logits after the last token of each run that is `wanted`."""
+        snapshot, native = self._native
+        # A look at every weight would cost a tenth of a step, so it is made as a row starts.
+        if (
+            snapshot
+            and any(run.tokens[1:] or not run.first for run in runs)
+            and not snapshot.holds()
+        ):
+            self.record()
+            native = self._native[1]
+        if native:
+            logits: torch.Tensor = native(cache, runs, wanted)
+            return logits
+        step = Step(self.settings, self.source_marker, cache, runs, wanted, self.gathers)
+        return self.logits(self._copy, step).float()
+
+    def logits(self, net: Any, step: StandIn) -> torch.Tensor:
+        arguments: dict[str, Any] = {f"{self._prefix}input_ids": step.ids, self.cache_name: step}
+        if self._takes_positions:
+            arguments[f"{self._prefix}position_ids"] = step.positions
+        if self._encoded is not None:
+            arguments |= self._source_arguments(step)
+        self._active.step = step
+        try:
+            with attending(step.attend):
+                logits: torch.Tensor = net(**arguments, use_cache=True, return_dict=True).logits
         finally:
-            active.step = before
-        return logits[:, 0].float()
+            self._active.step = None
+        return logits[:, 0]
 
-    def source_keys(self, source: torch.Tensor) -> torch.Tensor:
-        """Runs the encoder. Returns `[layers, 2, positions, heads, size]` for cross-attention."""
+    def source_keys(self, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Runs the encoder. Returns the keys and values for cross-attention, each as `[layers,
+        positions, heads, size]`."""
         layers = self._fill_cache(self._encode(source), 1)[1].layers
-        return torch.stack([torch.cat([each.keys, each.values]) for each in layers]).transpose(2, 3)
-
-    def write(self, pool: torch.Tensor, blocks: list[int], keys: torch.Tensor) -> None:
-        places = torch.from_numpy(places_of([blocks], keys.shape[2])[0])
-        pool.index_copy_(2, places.to(pool.device), keys)
+        keys, values = zip(*((each.keys, each.values) for each in layers), strict=True)
+        return torch.cat(keys).transpose(1, 2), torch.cat(values).transpose(1, 2)
 
     def _encode(self, source: torch.Tensor) -> torch.Tensor:
         dtype = self.net.dtype if source.is_floating_point() else None
@@ -125,44 +149,42 @@ class SteppedNetwork:
             (net or self._without_head)(**arguments, use_cache=True)
         return own, cross
 
-    def _source_arguments(self, step: Step, layers: int, tokens: int) -> dict[str, Any]:
+    def _source_arguments(self, step: Any) -> dict[str, Any]:
         """Tells the network that its cross-attention has been cached."""
-        assert step.source and self._encoded is not None
+        layers = range(self.token_shape.layers)
         caches = EncoderDecoderCache(step, Cache(layers=[]))
-        caches.is_updated = dict.fromkeys(range(layers), True)
+        caches.is_updated = dict.fromkeys(layers, True)
         markers = (step.source_marker, step.source_marker)
-        pairs = (
-            step.source.gather(n).contiguous() if self.gathers else markers for n in range(layers)
-        )
-        filled: Any = [types.SimpleNamespace(keys=keys, values=values) for keys, values in pairs]
-        caches.cross_attention_cache.layers = filled
-        encoded = BaseModelOutput(self._encoded.expand(tokens, -1, -1))
+        pairs = (step.source.gather(n) if self.gathers else markers for n in layers)
+        caches.cross_attention_cache.layers = [
+            types.SimpleNamespace(keys=keys.contiguous(), values=values.contiguous())
+            for keys, values in pairs
+        ]
+        encoded = BaseModelOutput(self._encoded.expand(len(step.ids), -1, -1))
         arguments = {self.cache_name: caches, "encoder_outputs": encoded}
         if self.gathers:
-            arguments["decoder_attention_mask"] = step.view(None).additive_mask()
+            arguments["decoder_attention_mask"] = step.own.additive_mask(CAUSAL)
             if self.net.main_input_name == "input_ids":
-                arguments["attention_mask"] = step.source.additive_mask()
+                arguments["attention_mask"] = step.source.additive_mask(Reach())
         return arguments
 
-    def _learn_positions(self, context: int) -> dict[nn.Module, nn.Module]:
+    def _learn_positions(self) -> dict[nn.Module, torch.Tensor]:
         """A decoder that takes no positions is watched on one row as long as its context. It adds
         either a vector for each position, or in attention a bias for each distance."""
         if self._encoded is None:
             raise UnsupportedError("it takes no position_ids")
-        modules = self.net.get_decoder().named_modules()
+        modules, length = self.net.get_decoder().named_modules(), self.longest_row
         module = next((each for name, each in modules if name.endswith("embed_positions")), None)
-        seen: list[torch.Tensor] = []
         if module is None:
-            watcher = active.step = BiasWatcher(context)
-            watched = _copy_with(self._without_head, {}, IMPLEMENTATION)
-            self._fill_cache(self._encoded, context, watched)
-            self._biases, active.step = watcher.biases, None
+            with attending(bias_watcher(length, self.settings.biases)):
+                self._fill_cache(self._encoded, length, copy_with(self._without_head, {}, True))
             return {}
+        seen: dict[nn.Module, torch.Tensor] = {}
 
         def watch(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-            seen.append(forward(*args, **kwargs).reshape(context, 1, -1))
+            seen[module] = forward(*args, **kwargs).reshape(length, 1, -1)
             raise _Seen
 
-        watched = _copy_with(self.net, {module: with_forward(module, watch)}, None)
-        self._fill_cache(self._encoded, context, watched)
-        return {module: with_forward(module, lambda *_, **__: seen[0][active.step.positions])}
+        watched = copy_with(self.net, {module: with_forward(module, watch)}, False)
+        self._fill_cache(self._encoded, length, watched)
+        return seen

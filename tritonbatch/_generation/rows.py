@@ -8,7 +8,8 @@ import torch
 
 from .blocks import BLOCK, Prefix
 from .prompts import Job
-from .search import BeamSearch, Sampler
+from .sampling import Sampler
+from .search import BeamSearch
 from .text import TextStream
 
 
@@ -65,17 +66,20 @@ class Row:
         """The tokens in the whole blocks that all beams have in common, which one computes."""
         return min(len(os.path.commonprefix(self.beams)), self.length - 1) // BLOCK * BLOCK
 
-    def advance(self, logits: torch.Tensor, best: int) -> None:
-        """Takes the logits of each beam. `best` is the first beam's token with the highest."""
+    @property
+    def sampler(self) -> Sampler | None:
+        """It chooses the next token, unless the row needs the logits themselves."""
+        return None if self._search else self._sampler
+
+    def advance(self, logits: torch.Tensor, token: int) -> None:
+        """Takes the logits of each beam, and the token that its sampler has chosen."""
         if self._search:
             beams, self.parents = self._search.advance(self.beams, logits)
             settled = self._search.settled(beams or self.beams)
             self.beams = [settled] if self._search.is_done else beams
         else:
-            if not self._sampler.is_plain:
-                (best,) = self._sampler.best(self._sampler.scores(self.beams, logits)[0], 1)
             settled = self.beams[0]
-            settled.append(best)
+            settled.append(token)
         new, self._taken = settled[self._taken :], max(len(settled), self._taken)
         if new and new[-1] in self.job.stop_ids:
             self._take(new, "stop")

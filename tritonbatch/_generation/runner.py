@@ -4,20 +4,21 @@ from typing import Any
 
 import torch
 
-from .attention import Run
 from .own_cache import OwnCache
+from .paged import PagedCache, Run
 from .rows import Row
+from .sampling import NOT_FINITE, choose
 from .self_check import CachePlan
 
 
 class Runner:
     """
     Args:
-        pool: The paged keys and values, if the network can use them.
+        cache: The paged keys and values, if the network can use them.
     """
 
-    def __init__(self, net: Any, plan: CachePlan, pool: torch.Tensor) -> None:
-        self._net, self._plan, self._pool = net, plan, pool
+    def __init__(self, net: Any, plan: CachePlan, cache: PagedCache | None) -> None:
+        self._net, self._plan, self._cache = net, plan, cache
 
     @torch.inference_mode()  # The engine does not enter it for a model that has NumPy arrays.
     def step(self, rows: list[Row]) -> dict[str, Any]:
@@ -39,16 +40,16 @@ class Runner:
         }
 
     def _step_together(self, rows: list[Row]) -> None:
-        network = self._plan.network
-        assert network
+        network, cache = self._plan.network, self._cache
+        assert network and cache
         runs: list[Run] = []
         wanted: list[bool] = []
         ends = [self._end_of(row) for row in rows]
         for row, end in zip(rows, ends, strict=True):
             if row.source is not None and not row.cached_source_length:
-                keys = network.source_keys(row.source)
-                network.write(self._pool, row.source_block_table, keys)
-                row.cached_source_length = keys.shape[2]
+                keys, values = network.source_keys(row.source)
+                cache.write(row.source_block_table, keys, values)
+                row.cached_source_length = keys.shape[1]
             # The first beam alone computes the blocks that all beams share.
             shared = row.shared_length if row.beams[1:] and row.computed + 1 < row.length else 0
             for number, (beam, table) in enumerate(zip(row.beams, row.block_tables, strict=True)):
@@ -57,11 +58,12 @@ class Runner:
                     source = (row.source_block_table, row.cached_source_length)
                     runs.append(Run(beam[first:end], first, table, *source))
                     wanted.append(end == row.length)
-        logits = network.step(self._pool, runs, wanted)
+        logits = network.step(cache, runs, wanted)
         complete = [row for row, end in zip(rows, ends, strict=True) if end == row.length]
         for row, end in zip(rows, ends, strict=True):
             row.computed, row.scheduled = end, 0
-        _advance(complete, logits)
+        if complete:
+            _advance(complete, logits)
 
     def _end_of(self, row: Row) -> int:
         """The place up to which this step computes each of the row's beams."""
@@ -85,11 +87,11 @@ class Runner:
 
 def _advance(rows: list[Row], logits: torch.Tensor) -> None:
     """`logits` has one row for each beam of each of the rows."""
-    highest, best = logits.max(-1)
-    tokens, first = best.where(highest.isfinite(), -1).tolist(), 0
+    samplers = [(row.sampler, beam) if row.sampler else None for row in rows for beam in row.beams]
+    tokens, first = choose(logits.contiguous(), samplers), 0
     for row in rows:
         beams = slice(first, first := first + len(row.beams))
-        if -1 in tokens[beams]:
+        if NOT_FINITE in tokens[beams]:
             row.failure = "the network's logits for this prompt are not finite"
         else:
             row.advance(logits[beams], tokens[beams][0])

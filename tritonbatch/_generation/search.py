@@ -1,63 +1,16 @@
-"""Chooses a row's next token from its logits: the best, a sampled one, or by beam search."""
+"""Beam search, one step at a time."""
 
-import functools
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from transformers import LogitsProcessorList, WhisperTimeStampLogitsProcessor
 
+from .paged import upload
 from .prompts import Job
+from .sampling import Sampler
 
 _NO_SCORE = -1e9  # That of a beam that only repeats the first, before the search has branched.
-
-
-class Sampler:
-    """Applies the logits processors that `generate()` would, and draws with the row's own seed."""
-
-    def __init__(self, job: Job, net: Any) -> None:
-        self._job, self._net = job, net
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the next token is simply the one with the highest logit."""
-        return not (self._job.config.do_sample or self._processors)
-
-    def scores(self, texts: list[list[int]], logits: torch.Tensor) -> torch.Tensor:
-        scores: torch.Tensor = self._processors(torch.tensor(texts, device=logits.device), logits)
-        return scores
-
-    def best(self, scores: torch.Tensor, count: int) -> list[int]:
-        """The places of so many scores: the highest, or else drawn ones."""
-        if not self._job.config.do_sample:
-            return (
-                list(scores.topk(count).indices.tolist()) if count > 1 else [int(scores.argmax())]
-            )
-        drawn = torch.multinomial(scores.softmax(-1), count, generator=self._random)
-        return list(drawn[scores[drawn].argsort(descending=True)].tolist())
-
-    @functools.cached_property
-    def _random(self) -> torch.Generator:
-        random, seed = torch.Generator(self._net.device), self._job.settings.seed
-        return random.manual_seed(random.seed() if seed is None else seed)
-
-    @functools.cached_property
-    def _processors(self) -> Any:
-        job, config, device = self._job, self._job.config, self._net.device
-        self._net._prepare_special_tokens(config, True, device)
-        is_text = job.source is not None and not job.source.is_floating_point()
-        source = job.source if is_text else torch.tensor([job.prompt])
-        assert source is not None
-        own = job.settings.penalties(len(job.prompt))
-        if getattr(config, "return_timestamps", None):
-            own.append(WhisperTimeStampLogitsProcessor(config, len(job.prompt)))
-        return self._net._get_logits_processor(
-            config,
-            len(job.prompt),
-            source.to(device),
-            logits_processor=LogitsProcessorList(own),
-            device=device,
-        )
 
 
 class _Finished(NamedTuple):
@@ -87,7 +40,7 @@ class BeamSearch:
         scores = self._sampler.scores([beams[n] for n in sources], logits[sources].log_softmax(-1))
         scores = (scores + scores.new_tensor(self._scores)[:, None]).flatten()
         # So many candidates leave enough to go on with, even if every beam ends in every way.
-        places = self._sampler.best(scores, max(2, 1 + len(job.stop_ids)) * width)
+        places = self._best(scores, max(2, 1 + len(job.stop_ids)) * width)
         length = len(beams[0]) + 1 - len(job.prompt)
         running = []
         for rank, (place, score) in enumerate(zip(places, scores[places].tolist(), strict=True)):
@@ -109,6 +62,14 @@ class BeamSearch:
         if self.is_done:
             return (finished or beams)[0]
         return list(os.path.commonprefix([*beams, *finished[:1]]))
+
+    def _best(self, scores: torch.Tensor, count: int) -> list[int]:
+        """The places of so many scores, highest first: the best ones, or else drawn ones."""
+        if not self._job.config.do_sample:
+            return list(scores.topk(count).indices.tolist())
+        noise = self._sampler.random.gumbel(size=len(scores)).astype(np.float32)
+        drawn = (scores + upload(scores.device, noise)[0]).topk(count).indices
+        return list(drawn[scores[drawn].argsort(descending=True)].tolist())
 
     def _cannot_improve(self, length: int) -> bool:
         config = self._job.config

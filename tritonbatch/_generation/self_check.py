@@ -12,17 +12,17 @@ from .._errors import ConfigError
 from .._log import log
 from .._networks.comparing import is_close
 from .._networks.copies import trial
+from .._networks.errors import UnsupportedError, reason_for
 from .._networks.modes import switched_on
+from .._networks.native.projection import projections_in
 from .._networks.samples import find_sample
-from .._networks.unpad.packed_network import Method
-from .._networks.unpad.packing import UnsupportedError
+from .._networks.unpad.rotary import shared_length
 from .._networks.unpad.self_check import trial_ids
-from .._networks.unpad.unpadded import method_of
 from .._networks.unpad.watching import Watcher
-from .attention import Run
 from .blocks import BLOCK, blocks_for
 from .network import SteppedNetwork
 from .own_cache import OwnCache
+from .paged import PagedCache, Run
 from .prompts import Job, JobMaker
 from .rows import Row
 from .settings import Settings
@@ -74,65 +74,78 @@ class CachePlan:
         apart = self.own_bytes(job, length) if length > self.longest_paged else 0
         return max(blocks * self.block_bytes, apart)
 
-    def new_pool(self, budget: int) -> torch.Tensor:
-        """`[layers, 2, places, heads, size]`. Its pages take no memory until they are written."""
+    def new_cache(self, budget: int) -> PagedCache | None:
         if not self.network:
-            return torch.empty(0, 2, 0)
-        layers, pair, *head = self.network.token_shape
-        shape = (layers, pair, budget // self.block_bytes * BLOCK, *head)
-        return torch.empty(shape, dtype=self.network.dtype, device=self.network.net.device)
+            return None
+        return PagedCache(self.network.token_shape, budget // self.block_bytes, BLOCK)
 
 
 def plan_cache(served: Any, jobs: JobMaker, budget: int) -> CachePlan:
-    """`served` is the network as the author gave it, whose `generate()` is the measure."""
+    """`served` is the network as the author gave it, whose `generate()` is the measure. Both
+    sides multiply with the same weights, so that a lower precision hides no fault."""
     name = f"tb.Generator: {type(served).__name__}"
-    with trial(served), switched_on("plain"):
+    with trial(served):
         try:
             check = _SelfCheck(served, jobs, budget)
             plan, problem = check.find_plan()
         except Exception as error:
-            cause = error if isinstance(error, UnsupportedError) else _raised(error)
+            cause = reason_for(error)
             raise ConfigError(
                 f"{name} cannot be served step by step, because {cause}. To serve it one request "
                 "at a time, call its generate() in the predict of a tb.Model"
             ) from error
     if plan.network:
         size = plan.block_bytes // BLOCK
-        log.info(f"{name} takes steps, with {size} bytes of cache for each token")
+        reason = plan.network.reason_for_python
+        steps, how = (
+            ("steps", f"; they run in Python, because {reason}") if reason else ("native steps", "")
+        )
+        log.info(f"{name} takes {steps}, with {size} bytes of cache for each token{how}")
     else:
         log.info(f"{name} steps each row by itself, with its own cache, because {problem}")
     return plan
 
 
-def _raised(error: Exception) -> str:
-    return f"a trial raised {type(error).__name__}: {error}"
-
-
 class _SelfCheck:
     def __init__(self, served: Any, jobs: JobMaker, budget: int) -> None:
         self._served, self._net, self._maker, self._budget = served, jobs.net, jobs, budget
-        self._jobs = self._trial_jobs()
-        self._texts, self._logits = zip(*map(self._generate, self._jobs), strict=True)
+        precisions = (each.precision for each in projections_in(self._net).values())
+        self._rounding = next(filter(None, precisions), self._net.dtype)
+        with switched_on("unrecorded"):
+            self._jobs = self._trial_jobs()
+            self._texts, self._logits = zip(*map(self._generate, self._jobs), strict=True)
 
     def find_plan(self) -> tuple[CachePlan, str]:
         """The plan and, if it has no paged cache, the reason."""
         net, context, plan, problem = self._net, self._maker.context, CachePlan(), ""
         for gathers in (False, True) if self._maker.has_encoder else (False,):
             try:
-                network = SteppedNetwork(net, self._jobs[0].source, context, gathers)
-                longest = self._longest_paged()
-                plan.fixed_source_length = self._compare_steps(network)
-                self._compare_a_long_row(network, longest)
+                longest = context if self._maker.has_encoder else min(shared_length(net), context)
+                with switched_on("unrecorded"):
+                    network = SteppedNetwork(net, self._jobs[0].source, longest, gathers)
+                plan.fixed_source_length = self._compare(network)
             except Exception as error:
-                cause = str(error) if isinstance(error, UnsupportedError) else _raised(error)
-                problem = problem or cause
+                problem = problem or reason_for(error)
             else:
                 plan.network, plan.longest_paged = network, longest
-                plan.block_bytes = BLOCK * math.prod(network.token_shape) * network.dtype.itemsize
+                plan.block_bytes = BLOCK * network.token_shape.bytes
                 break
         if plan.longest_paged < context:
             self._compare_own_cache(plan)
         return plan, problem
+
+    def _compare(self, network: SteppedNetwork) -> int:
+        """Tries the native steps, and else those in Python. Returns the encoder's output length."""
+        network.record()
+        while True:
+            try:
+                source_length = self._compare_steps(network)
+                self._compare_a_long_row(network)
+                return source_length
+            except Exception as error:
+                if network.reason_for_python:
+                    raise
+                network.forget_recording(f"natively {reason_for(error)}")
 
     def _trial_jobs(self) -> list[Job]:
         net, jobs = self._net, self._maker
@@ -180,36 +193,25 @@ class _SelfCheck:
     def _require_logits(self, found: torch.Tensor, row: int, computed: int, how: str) -> None:
         """The logits after so many tokens of a trial's text must be those of `generate()`."""
         made = computed - len(self._jobs[row].prompt)
-        if made >= 0 and not is_close(found, self._logits[row][made], self._net.dtype):
+        if made >= 0 and not is_close(found, self._logits[row][made], self._rounding):
             raise UnsupportedError(f"its logits differ from those of generate() {how}")
 
-    def _longest_paged(self) -> int:
-        context = self._maker.context
-        if self._maker.has_encoder:
-            return context
-        method = method_of(self._net)
-        if isinstance(method, Method):
-            return min(method.shared_length, context)
-        # Without the self-check's word, a row goes apart wherever its config may rescale positions.
-        stated = _stated_numbers(self._net.config, "original_max_position")
-        return min([*stated, context])
-
-    def _new_pool(self, network: SteppedNetwork, blocks: int) -> torch.Tensor:
-        layers, pair, *head = network.token_shape
-        shape = (layers, pair, blocks * BLOCK, *head)
-        return torch.full(shape, math.nan, dtype=network.dtype, device=self._net.device)
+    def _new_cache(self, network: SteppedNetwork, blocks: int) -> PagedCache:
+        cache = PagedCache(network.token_shape, blocks, BLOCK)
+        cache.tensor.fill_(math.nan)
+        return cache
 
     def _compare_steps(self, network: SteppedNetwork) -> int:
         """Feeds two rows what `generate()` gave them, with the second joining a step late, and
         then many copies of one row at once. Returns the length of the encoder's output."""
         jobs, texts = self._jobs, [each[:-1] for each in self._texts]
         keys = [network.source_keys(job.source) for job in jobs if job.source is not None]
-        lengths = [each.shape[2] for each in keys] or [0, 0]
+        lengths = [each[0].shape[1] for each in keys] or [0, 0]
         each = blocks_for(max(*lengths, *map(len, texts)))
         blocks = torch.arange(4 * each).view(each, 4).T.tolist()  # No two of a row are neighbours.
-        pool = self._new_pool(network, 4 * each)
+        cache = self._new_cache(network, 4 * each)
         for row, source_keys in enumerate(keys):
-            network.write(pool, blocks[2 + row], source_keys)
+            cache.write(blocks[2 + row], *source_keys)
         computed = [0, 0]
         while rows := [n for n in (0, 1) if computed[n] < len(texts[n]) and (computed[0] or not n)]:
             runs = []
@@ -219,44 +221,48 @@ class _SelfCheck:
                 tokens = texts[n][first : computed[n]]
                 runs.append(Run(tokens, first, blocks[n], blocks[2 + n], lengths[n]))
             # A layer that numbers its tokens by itself would take each of them for the first.
-            with contextlib.nullcontext() if keys else Watcher(1):
-                logits = network.step(pool, runs, [True] * len(runs))
+            is_watched = network.reason_for_python and not keys
+            with Watcher(1) if is_watched else contextlib.nullcontext():
+                logits = network.step(cache, runs, [True] * len(runs))
             for n, found in zip(rows, logits, strict=True):
                 self._require_logits(found, n, computed[n], "when rows share a step")
         # Experts that take only so many tokens would let the rows of a step crowd each other out.
         capacity = max(_stated_numbers(self._net.config, "capacity"), default=0)
         if capacity:
             last = Run(texts[0][-1:], len(texts[0]) - 1, blocks[0], blocks[2], lengths[0])
-            (found,) = network.step(pool, [last] * (capacity + 1), [False] * capacity + [True])
+            (found,) = network.step(cache, [last] * (capacity + 1), [False] * capacity + [True])
             self._require_logits(found, 0, len(texts[0]), "when many rows share a step")
         return lengths[0]
 
-    def _compare_a_long_row(self, network: SteppedNetwork, longest: int) -> None:
+    def _compare_a_long_row(self, network: SteppedNetwork) -> None:
         """A window, or a scale that grows with the position, shows only far into a row. Computing
         such a row would take long, so both caches are filled with the same made-up keys."""
-        net, (layers, _, heads, size) = self._net, network.token_shape
+        net, longest = self._net, network.longest_row
+        layers, heads, size, dtype, device = network.token_shape
         if self._maker.has_encoder:
             return
         reaches = _stated_numbers(net.config, "window", "chunk_size", "floor_scale")
-        fitting = self._budget // (math.prod(network.token_shape) * network.dtype.itemsize)
+        fitting = self._budget // network.token_shape.bytes
         length = max([_LEAST_LONG_ROW, *(each + 2 * BLOCK for each in reaches if each < longest)])
         blocks = (min(length, longest, fitting) - 1) // BLOCK
         if blocks < 2:
             return
         # The first block has far larger values than the one that repeats, so a window shows.
-        pool, table = self._new_pool(network, 3), [0, *[1] * (blocks - 1), 2]
+        cache, table = self._new_cache(network, 3), [0, *[1] * (blocks - 1), 2]
         made_up = torch.randn(2, 2 * BLOCK, heads, size, generator=torch.Generator().manual_seed(0))
         made_up[1, :BLOCK] *= blocks
-        pool[:, :, : 2 * BLOCK] = made_up.to(pool)
+        made_up = made_up.to(device, dtype)
+        cache.write([0, 1], *made_up[:, None].expand(-1, layers, -1, -1, -1))
         places = torch.tensor([block * BLOCK + n for block in table[:-1] for n in range(BLOCK)])
-        cache = DynamicCache(config=net.config)
+        own, keys_and_values = DynamicCache(config=net.config), made_up[:, places].transpose(1, 2)
         for layer in range(layers):
-            cache.update(*pool[layer][:, places].transpose(1, 2)[:, None], layer)
+            own.update(*keys_and_values[:, None], layer)
         token = self._texts[0][:1]
         ids, position = (torch.tensor([each], device=net.device) for each in (token, [len(places)]))
-        expected = net(ids, position_ids=position, **{network.cache_name: cache}).logits[0, -1]
-        (found,) = network.step(pool, [Run(token, len(places), table, [], 0)], [True])
-        if not is_close(found, expected.float(), net.dtype):
+        with switched_on("unrecorded"):
+            expected = net(ids, position_ids=position, **{network.cache_name: own}).logits[0, -1]
+        (found,) = network.step(cache, [Run(token, len(places), table, [], 0)], [True])
+        if not is_close(found, expected.float(), self._rounding):
             raise UnsupportedError("its logits differ far into a row")
 
     def _compare_own_cache(self, plan: CachePlan) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-import torch
-
 from .._errors import RequestError
 
 _MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 64, 256, 1024
@@ -148,16 +146,6 @@ class Settings:
             "num_beams": self.num_beams,
         }
         return changed | {name: value for name, value in others.items() if value is not None}
-
-    def penalties(self, prompt_length: int) -> list[Any]:
-        """The two that transformers has no logits processor for."""
-
-        def penalize(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            new = ids[:, prompt_length:]
-            counts = torch.zeros_like(scores).scatter_add_(1, new, scores.new_ones(new.shape))
-            return scores - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
-
-        return [penalize] if self.presence_penalty or self.frequency_penalty else []
 
 
 def _checked(sent: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -12,6 +12,7 @@ import torch
 from .languages import UNKNOWN_LANGUAGE
 from .prompts import Job
 from .rows import Row
+from .sampling import Sampler
 
 _FRAMES_PER_TIMESTAMP = 2
 # No speech takes more tokens than this. A text that does, and that repeats itself, is a loop.
@@ -30,9 +31,13 @@ class SpeechRow(Row):
         if UNKNOWN_LANGUAGE in job.prompt or job.settings.no_speech_threshold is not None:
             self.beams = [job.prompt[:1]]
 
-    def advance(self, logits: torch.Tensor, best: int) -> None:
+    @property
+    def sampler(self) -> Sampler | None:
+        return super().sampler if self.length >= len(self._prompt) else None
+
+    def advance(self, logits: torch.Tensor, token: int) -> None:
         if self.length >= len(self._prompt):
-            return super().advance(logits, best)
+            return super().advance(logits, token)
         config, threshold = self.job.config, self.job.settings.no_speech_threshold
         # The token for silence comes just before the one that turns timestamps off.
         silence = logits[0].softmax(-1)[config.no_timestamps_token_id - 1]

@@ -3,14 +3,13 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
-
 from .._engine.engine import Engine
 from .._engine.records import Outputs, Reply
 from .._errors import Failure
 from .._schedule.records import Rows
 from .._tensors.batch import Batch
 from .blocks import BLOCK, BlockPool, Key, Prefix, blocks_for
+from .paged import PagedCache
 from .rows import Row
 from .self_check import CachePlan
 
@@ -20,16 +19,16 @@ _EVERYONE = "everyone"
 class KeyValueStore:
     """
     Args:
-        pool: The paged keys and values, which the runner reads and writes.
+        cache: The paged keys and values, which the runner reads and writes.
     """
 
     can_evict = True  # A row keeps its tokens, and later computes them again as a prompt.
     can_repeat_steps = False
 
-    def __init__(self, plan: CachePlan, pool: torch.Tensor, engine: Engine) -> None:
-        self._plan, self._pool, self._options = plan, pool, engine.signature.options
+    def __init__(self, plan: CachePlan, cache: PagedCache | None, engine: Engine) -> None:
+        self._plan, self._cache, self._options = plan, cache, engine.signature.options
         self._device, self._stats = engine.device, engine.stats
-        self._blocks = BlockPool(pool.shape[2] // BLOCK)
+        self._blocks = BlockPool(cache.tensor.shape[2] if cache else 0)
         self._own_cache_bytes = 0  # Those of the rows that use the network's own cache.
 
     @property
@@ -163,11 +162,10 @@ class KeyValueStore:
         row.source_block_table += [pool.take() for _ in range(missing)]
         row.allotted_tokens = row.length
 
-    @torch.inference_mode()
     def _copy_last_block(self, table: list[int]) -> None:
         old, new = table[-1], self._blocks.take()
-        by_block = self._pool.unflatten(2, (-1, BLOCK))
-        by_block[:, :, new] = by_block[:, :, old]
+        assert self._cache
+        self._cache.copy_block(old, new)
         self._blocks.release([old])
         table[-1] = new
 

@@ -18,7 +18,7 @@ def is_close(
     """Allows for rounding in the type `precision`, relative to the largest value."""
     if found.shape != expected.shape or found.dtype != expected.dtype:
         return False
-    tolerance = {torch.bfloat16: 0.06, torch.float16: 0.01}.get(precision, 1e-4)
+    tolerance = {torch.bfloat16: 0.06, torch.float16: 0.01, torch.int8: 0.01}.get(precision, 1e-4)
     if found.is_cuda:  # A GPU may multiply FP32 matrices with the precision of FP16.
         tolerance = max(tolerance, 0.005)
     finite = expected.isfinite()  # A network may hide some logits with an infinity.

@@ -23,7 +23,7 @@ Module = TypeVar("Module", bound=nn.Module)
 SMALL_BYTES = 1 << 20
 _MOST_COPIED_BYTES = 256 << 20  # Beyond this, buffers hold weights, as in a quantised network.
 _NOTES_DEEP = 4
-_LIBRARIES = ("torch", "transformers")
+LIBRARIES = ("torch", "transformers")
 
 
 def shallow_copy(module: Module) -> Module:
@@ -45,7 +45,7 @@ def with_forward(module: nn.Module, replacement: Forward, *settings: object) -> 
 
 def is_users_hook(hook: Forward) -> bool:
     """torch and transformers have hooks of their own, which prune weights or record outputs."""
-    return str(getattr(hook, "__module__", "")).partition(".")[0] not in _LIBRARIES
+    return str(getattr(hook, "__module__", "")).partition(".")[0] not in LIBRARIES
 
 
 def scratch_copy(net: Module, kept_hooks: Collection[int] = ()) -> Module:
@@ -121,7 +121,7 @@ def _is_record(value: object) -> bool:
     """Whether it is a plain object of the user's, whose copy would free no resource twice."""
     kind = type(value)
     is_plain = hasattr(value, "__dict__") and not (callable(value) or hasattr(kind, "__del__"))
-    return is_plain and kind.__module__.partition(".")[0] not in (*_LIBRARIES, "tritonbatch")
+    return is_plain and kind.__module__.partition(".")[0] not in (*LIBRARIES, "tritonbatch")
 
 
 @contextlib.contextmanager

@@ -8,7 +8,11 @@ from collections.abc import Iterator
 
 class _Modes(threading.local):
     plain = False  # Whether an optimized network must compute as its original does, for a check.
-    checking = False  # Whether its faster operators must run even on input too small to gain.
+    unrecorded = False  # Whether its blocks must run their own code, for a check.
+    checking = False  # Whether the network that runs is a copy made for a check.
+    exact = False  # Whether `tb.optimized` is to ignore its dtype, for a comparison.
+    dtypes: list[str] | None = None  # Gathers those that `tb.optimized` is given.
+    stepping = False  # Whether a generator is loading, which checks its network by itself.
     in_region = False  # Whether what torch compiles now is one of the library's own regions.
     warming_up = False  # Whether a network may compile for the inputs that it now gets.
     replacing_hooks: set[int] | None = None  # Gathers the ids of the hooks that return a value.

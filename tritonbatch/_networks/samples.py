@@ -16,6 +16,7 @@ from .comparing import is_close
 _TEXT_LENGTHS = (27, 14, 9, 9, 2)
 _IMAGE_SIDES = (224, 32, 28, 64, 128, 256, 299, 384)
 _SOUND_LENGTHS = (16000, 3000)
+_INT8_LOSS = 25  # Rounded weights may change an answer so many times more than rounded inputs.
 
 
 @dataclass
@@ -52,7 +53,8 @@ class Sample:
         for one, other in zip(ours, theirs, strict=True):
             if mask is not None and one.shape[:2] == other.shape[:2] == mask.shape:
                 one, other = one[mask.bool()], other[mask.bool()]
-            if other.is_floating_point() and not is_close(one, other, precision or other.dtype):
+            rounding = (precision or other.dtype, 1 / _INT8_LOSS if precision == torch.int8 else 1)
+            if other.is_floating_point() and not is_close(one, other, *rounding):
                 return False
             # A lower precision may well change which of two near values is the greater.
             if not (other.is_floating_point() or precision or torch.equal(one, other)):

@@ -38,7 +38,7 @@ class Difference(NamedTuple):
     directions: frozenset[str] = frozenset()
 
 
-class _Content:
+class Content:
     """An output of any form, divided into its floats and all that must be equal."""
 
     def __init__(self, value: Any) -> None:
@@ -85,7 +85,7 @@ class _Content:
         is_apart = sizes[sizes >= _MARKER].min(initial=np.inf) > _MARKER_GAP * ordinary > 0
         return float(ordinary if is_apart else sizes.max(initial=0))
 
-    def errors(self, other: "_Content") -> NDArray[np.float64] | None:
+    def errors(self, other: "Content") -> NDArray[np.float64] | None:
         """How far each float is from the other's, or None if more than floats differ."""
         if self.exact != other.exact:
             return None
@@ -126,13 +126,13 @@ class Tolerance:
         scales: dict[str, list[float]] = {}
         for name, value in (item for answer in answers for item in answer.items()):
             if math.prod(getattr(value, "shape", ())) < _FEW_VALUES:
-                scales.setdefault(name, []).append(_Content(value).scale())
+                scales.setdefault(name, []).append(Content(value).scale())
         self._usual_scales = {name: float(np.median(each)) for name, each in scales.items()}
 
     def learn_noise(self, one: Answer, other: Answer) -> None:
         """Takes the answers of two runs on the same input."""
         for name in one.keys() & other.keys():
-            errors = _Content(one[name]).errors(_Content(other[name]))
+            errors = Content(one[name]).errors(Content(other[name]))
             if noise := math.inf if errors is None else float(errors.max(initial=0)):
                 self.noise[name] = max(self.noise.get(name, 0.0), noise)
 
@@ -148,7 +148,7 @@ class Tolerance:
             return Difference(name, f"output '{name}' is missing in a batch", math.inf)
         if noise == math.inf:
             return None
-        together, alone = _Content(found[name]), _Content(expected)
+        together, alone = Content(found[name]), Content(expected)
         if (errors := together.errors(alone)) is None:
             return Difference(name, f"output '{name}' {_in_words(found[name], expected)}", math.inf)
         rounding = max(self.rounding, alone.rounding) if self._stated is None else self._stated
@@ -176,7 +176,7 @@ class Tolerance:
 
 def shows_errors(answer: Answer) -> bool:
     """Whether it holds floats that a small error would move. A label hides most errors."""
-    floats = (_Content(value).floats for value in answer.values())
+    floats = (Content(value).floats for value in answer.values())
     return any((each[np.isfinite(each)] % 1).any() for each in floats)
 
 
@@ -187,7 +187,7 @@ def _in_words(found: Any, expected: Any) -> str:
             return f"comes in {len(ours)} parts in a batch, and {len(theirs)} alone"
         pairs = zip(ours, theirs, strict=True)
         found, expected = next(
-            ((a, b) for a, b in pairs if _Content(a).exact != _Content(b).exact), (None, None)
+            ((a, b) for a, b in pairs if Content(a).exact != Content(b).exact), (None, None)
         )
     if not (is_array(found) and is_array(expected)):
         return "differs from its answer alone"
@@ -199,5 +199,5 @@ def _in_words(found: Any, expected: Any) -> str:
             f"differs in {(found != expected).sum()} of {found.size} values from its answer alone"
         )
     pairs = zip(found.flat, expected.flat, strict=True)
-    a, b = next(((a, b) for a, b in pairs if _Content(a).exact != _Content(b).exact), (None, None))
+    a, b = next(((a, b) for a, b in pairs if Content(a).exact != Content(b).exact), (None, None))
     return f"holds {a!r:.100} in a batch, and {b!r:.100} alone"

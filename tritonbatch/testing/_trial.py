@@ -63,12 +63,12 @@ class Trial:
     ) -> None:
         self._model = model
         self._instance = find_instance(model)
-        self._requests = [each if isinstance(each, Request) else Request(each) for each in samples]
+        self.requests = [each if isinstance(each, Request) else Request(each) for each in samples]
         self.tolerance, self._has_ties = Tolerance(tolerance), False
         self.wrong_outputs: set[int] = set()
         alone = {}
         stats = self._instance.engine.stats if self._instance else Stats()
-        for number, request in enumerate(self._requests):
+        for number, request in enumerate(self.requests):
             before = stats.wrong_outputs
             alone[number] = self._alone(request)
             if stats.wrong_outputs > before:
@@ -100,14 +100,14 @@ class Trial:
         with in_one_call(self._model, {}, self._watch, max_retries="1") as engine:
             check = engine.lone_check
             check.tolerance, check.doubted_entries = self.tolerance, math.inf
-            self._execute([self._requests[number] for number in self.answers])
+            self._execute([self.requests[number] for number in self.answers])
         self._has_ties = check.has_met_a_tie and not check.finding
         return check.finding
 
     def _learn_noise(self) -> None:
         # The scheduler may cut one request's rows in another way each time, and here it cannot.
         for number in self.answers:
-            runs = [self._in_one_call([self._requests[number]], {})[0] for _ in range(_REPEATS)]
+            runs = [self._in_one_call([self.requests[number]], {})[0] for _ in range(_REPEATS)]
             for one, other in itertools.pairwise(each for each in runs if isinstance(each, dict)):
                 self.tolerance.learn_noise(one, other)
 
@@ -119,7 +119,7 @@ class Trial:
             with in_one_call(self._model, {}, self._watch):
                 stagger(self._model)
                 self._model._whole_lists = True
-                results = self._execute([self._requests[number] for number in order])
+                results = self._execute([self.requests[number] for number in order])
             if problem := next(filter(None, map(self._judge, order, results)), None):
                 found = f"when rows start at different times, {problem.text}"
                 raise AssertionError(f"{found}.\nLikely cause: {_ONE_STEP}.")
@@ -129,7 +129,7 @@ class Trial:
         if not self._instance or len(self.answers) < 2 or self._model._config.sequences:
             return False
         outer, inner = min(self.answers), max(self.answers)
-        answer, others = interrupted(self._model, self._requests[outer], self._requests[inner])
+        answer, others = interrupted(self._model, self.requests[outer], self.requests[inner])
         problems = [self._judge(outer, answer), *(self._judge(inner, each) for each in others)]
         if others and (problem := next(filter(None, problems), None)):
             raise AssertionError(
@@ -140,7 +140,7 @@ class Trial:
         return bool(others)
 
     def unbounded_ids(self) -> dict[str, int]:
-        return dict(unbounded_ids(self._model, self._requests[min(self.answers)]))
+        return dict(unbounded_ids(self._model, self.requests[min(self.answers)]))
 
     def padding_to_skip(self) -> tuple[str, float] | None:
         """A Hugging Face network that `tb.unpadded` would suit, and the share of its work on
@@ -152,7 +152,7 @@ class Trial:
 
         with in_one_call(self._model, {}, self._watch) as engine:
             stats = engine.stats
-            requests = [self._requests[number] for number in self.answers]
+            requests = [self.requests[number] for number in self.answers]
             net = first_called(modeling.PreTrainedModel, lambda: self._execute(requests))
         if net is None or not stats.padding_elements or not could_be_unpadded(net):
             return None
@@ -172,7 +172,7 @@ class Trial:
             if not (changed or settings):
                 break
             with in_one_call(self._model, changed, self._watch, **settings):
-                found = {number: self._alone(self._requests[number]) for number in self.answers}
+                found = {number: self._alone(self.requests[number]) for number in self.answers}
             if all(_shapes(found[n]) == _shapes(answer) for n, answer in self.answers.items()):
                 if problem := next(filter(None, map(self._judge, found, found.values())), None):
                     raise AssertionError(
@@ -184,7 +184,7 @@ class Trial:
 
     def _execute(self, requests: list[Request]) -> list[Any]:
         if self._model._config.sequences:
-            return as_sequences(self._model, requests, self._requests[-1])
+            return as_sequences(self._model, requests, self.requests[-1])
         return self._model.execute(requests)
 
     def _alone(self, request: Request) -> dict[str, Any] | InferenceError:
@@ -225,7 +225,7 @@ class Trial:
     def _all_together(self, changed: Mapping[str, Input]) -> _Problem | None:
         # In both orders, so that each sample meets others whatever max_batch_size is.
         for order in (list(self.answers), list(self.answers)[::-1]):
-            results = self._in_one_call([self._requests[number] for number in order], changed)
+            results = self._in_one_call([self.requests[number] for number in order], changed)
             if problem := next(filter(None, map(self._judge, order, results)), None):
                 return problem
         return None
@@ -233,7 +233,7 @@ class Trial:
     def _each_with_a_twin(self) -> _Problem | None:
         """Runs each sample beside another request of its own shape, which needs no padding."""
         for number in self.answers:
-            request = self._requests[number]
+            request = self.requests[number]
             arrays = to_requests(request.inputs, self._model._config)[0][0]
             flat = {name: np.resize(each.ravel()[-1:], each.shape) for name, each in arrays.items()}
             twin = dataclasses.replace(request, inputs=flat)

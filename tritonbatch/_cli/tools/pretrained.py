@@ -88,7 +88,7 @@ class Draft:
         return text
 
 
-def adapt(given: str, chosen_task: str | None) -> Draft:
+def adapt(given: str, chosen_task: str | None, dtype: str | None) -> Draft:
     if not importlib.util.find_spec("transformers"):
         raise ToolError("--from needs transformers. Run: pip install transformers")
     name = str(Path(given).resolve()) if Path(given).is_dir() else given
@@ -103,6 +103,11 @@ def adapt(given: str, chosen_task: str | None) -> Draft:
         cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         problem = "has files that" if Path(name).is_dir() else "was not found, or its files"
         raise Refusal(name, f"{problem} cannot be read ({cause})") from None
+    if dtype not in (None, "fp32") and draft.example in ("chat", "transcribe"):
+        lowering = f"        self.net = tb.optimized(self.net, dtype={_quoted(dtype)})\n"
+        draft.change(r"(?m)^(?=        self.tokenizer = )", lowering)
+    elif dtype not in (None, "fp32"):
+        draft.change(r"(?<=to\(self.device\))(?=\))", f", dtype={_quoted(dtype)}")
     pin = f"\nREVISION = {_quoted(draft.revision)}" if draft.revision else ""
     draft.change(r"(?m)^NAME = .*", f"NAME = {_quoted(name)}{pin}")
     return draft

@@ -1,4 +1,4 @@
-"""Joins a convolution or a linear layer with the steps that follow it, in a block with wiring."""
+"""Joins a convolution with the steps that follow it, in a block with wiring."""
 
 import operator
 from collections import defaultdict
@@ -9,27 +9,21 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ..derived import may_replace
+from ..native.projection import Projection, is_linear
 from ..pausing import is_pausing, pause
 from ..twins import class_forward
 from .convolution import Convolution, is_convolution, is_foldable
-from .derived import may_replace
 from .layouts import to_channels_last, to_usual_layout
-from .projection import Projection, is_linear
 from .wiring import Step, Wiring
-
-_ACTIVATIONS: dict[Any, str] = {
-    functional.relu: "relu",
-    torch.relu: "relu",
-    functional.gelu: "gelu",
-}
 
 
 class Chain(NamedTuple):
-    """What one operator does: a layer, its batch norm, a sum with a shortcut, and an activation."""
+    """What one operator does: a layer, its batch norm, a sum with a shortcut, and a ReLU."""
 
     layers: tuple[Any, ...]
     has_shortcut: bool = False
-    activation: str = ""
+    has_relu: bool = False
 
 
 class FusedBlock:
@@ -126,20 +120,19 @@ def _fused_steps(wiring: Wiring, replace: Callable[[Chain], Any]) -> dict[Step, 
         if not (is_linear(first.action) or is_convolution(first.action)):
             continue
         members, layers, inputs = [first], [first.action], first.inputs
-        step = following(first)
-        if is_convolution(first.action):
-            if step and is_foldable(step.action):
-                members.append(step)
-                layers.append(step.action)
-                step = following(step)
-            if step and _adds_shortcut(step, members[-1]):
-                inputs += tuple(each for each in step.inputs if each is not members[-1])
-                members.append(step)
-                step = following(step)
-        activation = _activation(step.action) if step else ""
-        if step and activation:
+        step = following(first) if is_convolution(first.action) else None
+        if step and is_foldable(step.action):
             members.append(step)
-        if fused := replace(Chain(tuple(layers), len(inputs) > 1, activation)):
+            layers.append(step.action)
+            step = following(step)
+        if step and _adds_shortcut(step, members[-1]):
+            inputs += tuple(each for each in step.inputs if each is not members[-1])
+            members.append(step)
+            step = following(step)
+        has_relu = bool(step and _is_relu(step.action))
+        if step and has_relu:
+            members.append(step)
+        if fused := replace(Chain(tuple(layers), len(inputs) > 1, has_relu)):
             taken.update(members)
             steps[members[-1]] = Step(fused, inputs)
             for each in members[:-1]:
@@ -156,9 +149,5 @@ def _adds_shortcut(step: Step, value: Step) -> bool:
     return step.action is operator.add or (step.action is operator.iadd and step.inputs[0] is value)
 
 
-def _activation(action: Any) -> str:
-    if type(action) is nn.ReLU:
-        return "relu"
-    if type(action) is nn.GELU:
-        return "gelu" if action.approximate == "none" else ""
-    return _ACTIVATIONS.get(action, "")
+def _is_relu(action: Any) -> bool:
+    return type(action) is nn.ReLU or action is functional.relu or action is torch.relu

@@ -12,28 +12,29 @@ from ..._log import log
 from ..comparing import race
 from ..copies import scratch_copy, trial
 from ..interruptible import is_marked, mark_layers
-from ..modes import switched_on
+from ..modes import modes, switched_on
+from ..remembering import Choices
 from ..samples import Sample, find_sample
 from ..twins import is_opaque, original_of
-from .convolution import is_convolution
-from .projection import PACKED, PANELS, TORCH
+from .convolution import Kernel, is_convolution
 from .rebuilding import Builder, Candidate, Recipe
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_RACE_SECONDS = 0.8
+_PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
+_RACE_SECONDS, _REPEATS = 0.8, 3
+_KERNELS = (Kernel.TORCH, Kernel.ONEDNN, Kernel.OWN)
 # What to give up, one after another, while a candidate fails or differs. The user's wishes go last.
 _RETREAT: tuple[dict[str, Any], ...] = (
     {"fused": False},
-    {"convolutions": ""},
+    {"convolutions": None},
     {"unpadded": False},
     {"products": False},
 )
 
 
 def optimized(
-    net: Module, *, dtype: Literal["bf16", "fp16"] | None = None, compile: bool = False
+    net: Module, *, dtype: Literal["int8", "bf16", "fp16"] | None = None, compile: bool = False
 ) -> Module:
     """Returns any torch module in the form that runs fastest on this machine, with its answers.
 
@@ -45,16 +46,19 @@ def optimized(
 
     Args:
         net: The network, on the device where it will run.
-        dtype: "bf16" or "fp16" multiplies in that type, which trades precision for speed. Inputs
-            and outputs keep their types.
+        dtype: "int8", "bf16" or "fp16" multiplies in that type, which trades precision for speed.
+            Inputs and outputs keep their types, and no row's answer depends on another row.
         compile: Whether to apply `torch.compile` too, now and not while serving.
     """
     if not isinstance(net, nn.Module):
         raise TypeError(f"tb.optimized got a {type(net).__name__}, expected a torch.nn.Module")
     if dtype not in tuple(_PRECISIONS):
-        raise ValueError(f'tb.optimized got dtype={dtype!r}, expected "bf16", "fp16" or None')
+        raise ValueError(f"tb.optimized got dtype={dtype!r}, expected one of {list(_PRECISIONS)}")
     if not isinstance(compile, bool):
         raise TypeError(f"tb.optimized got compile={compile!r}, expected True or False")
+    dtype = None if modes.exact else dtype
+    if dtype and modes.dtypes is not None:
+        modes.dtypes.append(dtype)
     is_interruptible = any(map(is_marked, net.modules()))
     net = original_of(net)
     name = f"tb.optimized: {type(net).__name__}"
@@ -62,13 +66,22 @@ def optimized(
         log.warning(f"{name} runs as it is, because it is compiled, scripted, patched or lazy")
         return net
 
-    search = _Search(net)
-    candidate = search.fastest(_PRECISIONS[dtype], compile)
-    log.info(f"{name} runs {search.summary(candidate)}")
+    if dtype == "int8" and not all(each.is_cpu for each in net.parameters()):
+        raise ValueError(
+            'tb.optimized has dtype="int8" for the CPU only, since torch has no faster integer '
+            'product for a GPU that scales each token by itself. Use dtype="bf16" there'
+        )
+
+    # A generator checks its steps by itself, and has no use for the forms of a whole batch.
+    is_stepped = modes.stepping and hasattr(net, "generate")
+    search = _Search(net, tries_it=not is_stepped)
+    candidate = search.fastest(_PRECISIONS[dtype], compile and not is_stepped)
+    if not is_stepped:
+        log.info(f"{name} runs {search.summary(candidate)}")
+        for each in candidate.unpadded:
+            each.verdicts.report(each.verdicts.method({}))
     for warning in search.warnings:
         log.warning(f"{name} {warning}")
-    for each in candidate.unpadded:
-        each.verdicts.report(each.verdicts.method({}))
     twin: Module = candidate.net
     if candidate.regions:
         candidate.net._tb_warm_up = _WarmUp(candidate, search.sample)
@@ -84,35 +97,36 @@ class _Search:
         warnings: Each continues a sentence about the network.
     """
 
-    def __init__(self, net: nn.Module) -> None:
+    def __init__(self, net: nn.Module, tries_it: bool) -> None:
         self.warnings: list[str] = []
         self._original = net
         self._device = next(net.parameters(), torch.empty(0)).device
         with trial(net):
-            found = find_sample(scratch_copy(net))
+            found = find_sample(scratch_copy(net)) if tries_it else None
         self.sample: Sample | None = found[0] if found else None
         self._expected = found[1] if found else None
         self._builder = Builder(net, self.sample)
         self._problem = ""
 
     def fastest(self, precision: torch.dtype | None, compiled: bool) -> Candidate:
-        # A linear layer is checked by itself. Every other change needs a sample to check it.
+        # The kernel of the linear layers is checked by itself. Any other change needs a sample.
         has_sample = self.sample is not None
-        recipe = Recipe(unpadded=True, products=True, fused=has_sample)
-        best = next(filter(None, map(self._attempt, self._retreats(recipe))))
-        convolutions = sum(map(is_convolution, self._original.modules()))
-        kernels = (TORCH, PACKED) if has_sample and convolutions > 1 else ()
-        rivals = (self._attempt(replace(best.recipe, convolutions=each)) for each in kernels)
-        best = self._winner([best, *filter(None, rivals)])
-        if best.recipe.convolutions and not precision:
-            # Winograd's larger weights pay only when several images share them, as under load.
-            rival = self._attempt(replace(best.recipe, convolutions=PANELS))
-            best = self._winner([best, rival], repeats=3) if rival else best
-        if precision:
-            best = self._lowered(best, precision, kernels)
+        if precision == torch.float16 and self._device.type == "cpu":
+            self.warnings.append("does not use fp16, because a CPU multiplies faster without it")
+            precision = None
+        best = self._attempt(Recipe(True, True, fused=has_sample, precision=precision))
+        if not best:
+            problem, exact = self._problem, self._retreats(Recipe(True, True, fused=has_sample))
+            best = next(filter(None, map(self._attempt, exact)))
+            if precision and (lowered := self._attempt(replace(best.recipe, precision=precision))):
+                best = lowered
+            elif precision:
+                self.warnings.append(f"does not use {_spelling(precision)}, because then {problem}")
+        if has_sample and sum(map(is_convolution, self._original.modules())) > 1:
+            best = self._with_convolutions(best)
         recipe = replace(best.recipe, compiled=True)
-        if recipe.convolutions == PANELS:  # torch cannot trace the library's own convolutions.
-            recipe = replace(recipe, convolutions=PACKED)
+        if recipe.convolutions == Kernel.OWN:  # torch cannot trace the library's own convolutions.
+            recipe = replace(recipe, convolutions=Kernel.ONEDNN)
         if compiled and (candidate := self._attempt(recipe)):
             best = candidate
             if not has_sample:
@@ -129,7 +143,9 @@ class _Search:
             f" in {_spelling(candidate.recipe.precision)}" if candidate.recipe.precision else ""
         )
         memory = f"{copied / 2**20:.0f} MiB of extra weights"
-        return f"with {', '.join(changes)}{in_precision}; {memory}"
+        problem = next((each.problem for each in candidate.blocks if not each.is_recorded), "")
+        python = f"; a block runs in Python, because {problem}" if problem else ""
+        return f"with {', '.join(changes)}{in_precision}; {memory}{python}"
 
     def _retreats(self, recipe: Recipe) -> Iterator[Recipe]:
         """The last of them changes nothing, and so cannot fail."""
@@ -138,37 +154,18 @@ class _Search:
             if recipe != (recipe := replace(recipe, **step)):
                 yield recipe
 
-    def _lowered(
-        self, exact: Candidate, precision: torch.dtype, kernels: tuple[str, ...]
-    ) -> Candidate:
-        recipe = replace(exact.recipe, products=True, precision=precision)
-        candidates = (self._attempt(replace(recipe, convolutions=each)) for each in kernels or [""])
-        if not (working := list(filter(None, candidates))):
-            self.warnings.append(
-                f"does not use {_spelling(precision)}, because then {self._problem}"
-            )
-            return exact
-        lowered = self._winner(working)
-        if (slowdown := self._slowdown(lowered, exact)) > 1:
-            self.warnings.append(
-                f"is slower in {_spelling(precision)} on this processor, and takes {slowdown:.1f} "
-                "times as long. Leave out dtype="
-            )
-        return lowered
-
-    def _slowdown(self, lowered: Candidate, exact: Candidate) -> float:
-        if self.sample:
-            seconds = self._seconds([lowered, exact])
-            return seconds[0] / seconds[1]
-        largest = max(lowered.operators, key=lambda each: each.copied_bytes(), default=None)
-        if largest is None:
-            return 1.0
-        with trial(self._original):
-            speeds = [
-                self._builder.choice(largest.layers[0], each.recipe.precision).speed
-                for each in (exact, lowered)
-            ]
-        return speeds[0] / speeds[1]
+    def _with_convolutions(self, plain: Candidate) -> Candidate:
+        """Races the kernels for convolutions, unless an earlier load has."""
+        recipes = {each: replace(plain.recipe, convolutions=each) for each in _KERNELS}
+        rivals = {"plain": plain.recipe} | {each.name: recipes[each] for each in _KERNELS}
+        if plain.recipe.precision in (torch.bfloat16, torch.float16):
+            for each in (Kernel.TORCH, Kernel.ONEDNN):
+                rivals[f"{each.name} lowered"] = replace(recipes[each], lowers_convolutions=True)
+        attempt = functools.cache(lambda name: self._attempt(rivals[name]))
+        choices = Choices(self._original, "convolutions", plain.recipe)
+        if (name := choices.read()) not in rivals or not attempt(name):
+            name = choices.write(self._winner({n: c for n in rivals if (c := attempt(n))}))
+        return (attempt(name) if name in rivals else None) or plain
 
     def _attempt(self, recipe: Recipe) -> Candidate | None:
         """The candidate, if it can be built and gives the original's answers."""
@@ -196,17 +193,19 @@ class _Search:
             expected = sample.run(scratch_copy(candidate.net))
         return sample.agree(found, expected, candidate.recipe.precision)
 
-    def _winner(self, candidates: list[Candidate], repeats: int = 1) -> Candidate:
-        seconds = self._seconds(candidates, repeats) if candidates[1:] else {0: 0.0}
-        return candidates[min(seconds, key=seconds.__getitem__)]
-
-    def _seconds(self, candidates: list[Candidate], repeats: int = 1) -> dict[int, float]:
+    def _winner(self, candidates: dict[str, Candidate]) -> str:
+        """The best two meet again on a larger batch, since Winograd's larger weights pay only when
+        several images share them, as under load."""
         assert self.sample
-        sample = self.sample.changed(lambda each: torch.cat([each] * repeats))
-        with trial(self._original):
-            nets = (scratch_copy(each.net) for each in candidates)
-            runs = {n: functools.partial(sample.run, net) for n, net in enumerate(nets)}
-            return race(runs, self._device, _RACE_SECONDS * repeats)
+        for repeats in (1, _REPEATS):
+            sample = self.sample.changed(lambda each, n=repeats: torch.cat([each] * n))  # type: ignore[misc]
+            with trial(self._original):
+                nets = {name: scratch_copy(each.net) for name, each in candidates.items()}
+                runs = {name: functools.partial(sample.run, net) for name, net in nets.items()}
+                seconds = race(runs, self._device, _RACE_SECONDS * repeats)
+            ranked = sorted(seconds, key=seconds.__getitem__)
+            candidates = {name: each for name, each in candidates.items() if name in ranked[:2]}
+        return ranked[0]
 
 
 def _spelling(precision: torch.dtype) -> str:

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..errors import UnsupportedError
+from ..modes import modes
+from ..native.blocks import NativeBlock
+from ..native.panels import format_for
+from ..native.programs import check_products
+from ..native.projection import Projection, as_matrix, is_linear, suits_panels
 from ..samples import Sample
 from ..twins import Operator, class_forward, is_open, twin_tree
-from ..unpad.attention import host_kernel_is_faster
 from ..unpad.packed_network import Method
-from ..unpad.packing import UnsupportedError
 from ..unpad.unpadded import Unpadded
 from ..unpad.verdicts import Verdicts
-from .convolution import Convolution, is_convolution
+from .convolution import Convolution, Kernel, is_convolution
 from .fusion import Chain, FusedBlock
-from .panels import is_exact_in_bf16
-from .projection import Choice, Projection, choose, is_linear, is_worthwhile
 from .regions import Region, find_regions
 from .wiring import wiring_of
 
@@ -29,10 +31,11 @@ class Recipe:
     """What a twin may change. With the defaults it changes nothing."""
 
     unpadded: bool = False
-    products: bool = False  # Linear layers use the kernel that wins their race.
-    convolutions: str = ""  # The kernel for all of them, since they must agree on a layout.
-    fused: bool = False  # Activations, norms and shortcuts join the layer before them.
+    products: bool = False  # Linear layers use the library's kernel, and blocks run natively.
+    convolutions: Kernel | None = None  # One for all of them, since they must agree on a layout.
+    fused: bool = False  # Norms, shortcuts and ReLUs join the convolution before them.
     precision: torch.dtype | None = None
+    lowers_convolutions: bool = False  # Whether they use that precision too.
     compiled: bool = False
 
 
@@ -45,6 +48,7 @@ class Candidate:
     unpadded: list[Unpadded] = field(default_factory=list)
     operators: list[Projection | Convolution] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
+    blocks: list[NativeBlock] = field(default_factory=list)
 
     def describe(self) -> list[str]:
         """A phrase for each kind of change."""
@@ -52,24 +56,26 @@ class Candidate:
         for each in self.unpadded[:1]:
             method = each.verdicts.method({})
             if isinstance(method, Method) and method.packs_layers:
-                phrases += ["no padding"] + ["its own attention kernel"] * each.host_attention
+                phrases.append("no padding")
             elif isinstance(method, Method) and method.packs:
                 phrases.append("no padding outside attention")
             elif isinstance(method, Method) and method.reason_to_run_apart:
                 phrases.append("its rows apart")
-        counts: Counter[str] = Counter()
+        counts = Counter({"{} native blocks": sum(each.is_recorded for each in self.blocks)})
         for operator in self.operators:
             if isinstance(operator, Convolution):
-                counts[f"{operator.kernel} kernel for {{}} channels-last convolutions"] += 1
+                counts[f"{operator.kernel.value} kernel for {{}} channels-last convolutions"] += 1
+                counts["{} fused activations"] += operator.has_relu
             else:
-                counts[f"{operator.choice.kernel} kernel for {{}} matrix products"] += 1
-            counts["{} fused activations"] += bool(operator.activation)
+                kernel = Kernel.TORCH if operator.uses_torch else Kernel.OWN
+                counts[f"{kernel.value} kernel for {{}} matrix products"] += 1
         counts["{} compiled blocks"] = len(self.regions)
         return phrases + [text.format(count) for text, count in counts.items() if count]
 
 
 class Builder:
-    """Builds any number of twins of one network, and makes each race and self-check once.
+    """Builds any number of twins of one network, and makes each self-check and each packed weight
+    once.
 
     Attributes:
         verdicts: Those of the outermost text networks within it.
@@ -77,8 +83,7 @@ class Builder:
 
     def __init__(self, net: nn.Module, sample: Sample | None) -> None:
         self._net = net
-        self._choices: dict[tuple[Any, ...], Choice] = {}
-        self._host_attention = functools.cache(host_kernel_is_faster)
+        self._projection = functools.cache(_projection)
         # A text network inside another module counts only if a padded sample can show that the
         # rest of the module ignores padded positions.
         self.verdicts = list(
@@ -98,8 +103,7 @@ class Builder:
                 operators[module], used = projection.as_operator, [projection]
             elif (recipe.fused or is_convolution(module)) and (wiring := wiring_of(module)):
                 block = FusedBlock(wiring, replace, bool(recipe.convolutions))
-                activates = any(each.activation for each in block.operators)
-                if block.changes_layout or activates or (block.operators and recipe.compiled):
+                if block.changes_layout or (block.operators and recipe.compiled):
                     operators[module], used = block, block.operators
             if not is_covered:
                 candidate.operators += [each for each in used if each not in candidate.operators]
@@ -110,11 +114,13 @@ class Builder:
         texts = self.verdicts if recipe.unpadded else []
         if recipe.compiled:
             candidate.regions = self._compile(operators, texts, recipe.precision)
+        elif recipe.products:
+            candidate.blocks = self._record_blocks(operators, candidate.operators)
         for each in texts:
-            is_on_host = recipe.products and each.net.device.type == "cpu"
-            unpadded = Unpadded(each, is_on_host and self._host_attention(), recipe.precision)
+            unpadded = Unpadded(each, recipe.products, recipe.precision)
             operators[each.net] = unpadded
             candidate.unpadded.append(unpadded)
+        operators.setdefault(net, class_forward)  # An operator shows torch.compile the original.
         # A call can be paused before any operator, so each block of a list gets one.
         for holder in _open_modules(net):
             blocks = holder.children() if isinstance(holder, nn.ModuleList | nn.Sequential) else ()
@@ -143,25 +149,57 @@ class Builder:
         operators.update(regions)
         return list(regions.values())
 
-    def choice(self, layer: Any, precision: Any, activation: str = "") -> Choice:
-        weight = layer.weight
-        form = (type(layer), weight.shape, layer.bias is None, is_exact_in_bf16(weight))
-        key = (*form, weight.dtype, weight.device, precision, activation)
-        if key not in self._choices:
-            self._choices[key] = choose(layer, precision, activation)
-        return self._choices[key]
+    def _record_blocks(
+        self, operators: dict[nn.Module, Operator], used: list[Any]
+    ) -> list[NativeBlock]:
+        """Puts the native blocks among the `operators`. A block's parts get one too, for the calls
+        that the block cannot take as a whole."""
+        packed = [each for each in used if isinstance(each, Projection) and not each.uses_torch]
+        projections = {each.layers[0]: each for each in packed}
+
+        def record(module: nn.Module) -> NativeBlock | None:
+            own = {each: projections[each] for each in module.modules() if each in projections}
+            if own and is_open(module) and module not in operators:
+                operators[module] = block = NativeBlock(module, own)
+                return block
+            return None
+
+        blocks = {block: record(block) for block in _blocks(self._net)}
+        for part in (each for block in blocks for each in block.children()):
+            record(part)
+        return list(filter(None, blocks.values()))
 
     def _replace_chain(self, recipe: Recipe, chain: Chain) -> Projection | Convolution | None:
         layer = chain.layers[0]
-        precision = None if layer.weight.dtype == recipe.precision else recipe.precision
         if recipe.convolutions and is_convolution(layer):
-            steps = (chain.activation, chain.has_shortcut)
-            return Convolution(chain.layers, recipe.convolutions, precision, *steps)
+            lowers = recipe.lowers_convolutions and layer.weight.dtype != recipe.precision
+            precision = recipe.precision if lowers else None
+            return Convolution(chain.layers, recipe.convolutions, precision, *chain[1:])
         if recipe.products and is_linear(layer):
-            choice = self.choice(layer, precision, chain.activation)
-            if precision or is_worthwhile(choice):
-                return Projection(layer, choice, precision, chain.activation)
+            return self._projection(layer, recipe.precision)
         return None
+
+
+def _projection(layer: Any, precision: torch.dtype | None) -> Projection | None:
+    """Intel's AMX multiplies many rows in BF16 faster than any vector instruction. A generator's
+    steps have few, and need their weights packed."""
+    weight = layer.weight
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)() and not modes.stepping
+    if suits_panels(weight) and not (has_amx and (precision or weight.dtype) == torch.bfloat16):
+        check_products(format_for(as_matrix(layer, weight)[:1], precision))
+        return Projection(layer, precision)
+    return (
+        None
+        if precision in (None, weight.dtype, torch.int8)
+        else Projection(layer, precision, True)
+    )
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists, in the parts of a network that transformers has made."""
+    for child in filter(is_open, module.children()):
+        is_theirs = type(child).__module__.startswith("transformers.")
+        yield from [child] if is_theirs and isinstance(module, nn.ModuleList) else _blocks(child)
 
 
 def _open_modules(module: nn.Module) -> Iterator[nn.Module]:

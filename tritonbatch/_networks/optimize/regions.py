@@ -16,7 +16,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from ..derived import has_plain_weights, may_replace
 from ..modes import modes, switched_on
+from ..native.projection import is_linear
 from ..twins import (
     Forward,
     Operator,
@@ -28,9 +30,7 @@ from ..twins import (
     original_of,
 )
 from .convolution import is_convolution
-from .derived import has_plain_weights, may_replace
 from .fusion import FusedBlock
-from .projection import is_linear
 
 _SHAPE_CONFIG: Any = importlib.import_module("torch.fx.experimental._config")
 _MOST_GRAPHS = 256  # torch's own limit of 8 for each class is too few for a ResNet's blocks.

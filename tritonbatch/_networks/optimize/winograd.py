@@ -7,7 +7,8 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from ... import _layers
-from .panels import by_panels, lend, to_panels
+from ..native import panels
+from ..native.programs import Program, lend, product_program
 
 # It turns three weights into six, and is applied along each of a filter's two axes.
 _WEIGHT_TRANSFORM = ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24))
@@ -22,13 +23,14 @@ def suits(layer: Any) -> bool:
     return geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and has_channels
 
 
-def pack(weight: torch.Tensor) -> Any:
+def pack(weight: torch.Tensor) -> Program:
     transform = torch.tensor(_WEIGHT_TRANSFORM, dtype=torch.float64) / _TRANSFORM_SCALE
     tiles = torch.einsum("ay,bx,oiyx->aboi", transform, transform, weight.double()).float()
-    return to_panels(tiles.flatten(0, 1))
+    matrices = tiles.flatten(0, 1)
+    return product_program([panels.pack(each, None, panels.Format.FP32) for each in matrices])
 
 
-def convolve(images: torch.Tensor, packed: Any, bias: torch.Tensor, relu: bool) -> torch.Tensor:
+def convolve(images: torch.Tensor, packed: Program, bias: torch.Tensor, relu: bool) -> torch.Tensor:
     """Takes and returns channels-last images."""
     count, channels, height, width = images.shape
     threads, tiles_each = torch.get_num_threads(), math.ceil(height / 4) * math.ceil(width / 4)
@@ -36,9 +38,9 @@ def convolve(images: torch.Tensor, packed: Any, bias: torch.Tensor, relu: bool) 
     result = images.new_empty(count, height, width, len(bias))
     sources = images.permute(0, 2, 3, 1).split(step)
     for source, target in zip(sources, result.split(step), strict=True):
-        tiles = images.new_empty(36, len(source) * tiles_each, channels)
+        tiles = images.new_empty(len(source) * tiles_each, 36 * channels)
         _layers.to_tiles(lend(source), to_dlpack(tiles), threads)
-        tiles = by_panels(tiles, packed, None, len(bias), groups=36)
+        tiles = packed.run([tiles])
         floor = 0.0 if relu else -math.inf
         _layers.from_tiles(lend(tiles), to_dlpack(target), lend(bias), floor, threads)
     return result.permute(0, 3, 1, 2)

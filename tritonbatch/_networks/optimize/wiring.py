@@ -17,8 +17,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ..native.projection import is_linear
 from ..twins import global_hooks, has_own_forward, is_open, original_of
-from .projection import is_linear
 
 # Each of these layers returns one tensor, and takes images in any layout.
 _LAYERS = (

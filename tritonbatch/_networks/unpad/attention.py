@@ -9,14 +9,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..._log import log
-from ..comparing import race
-from .packing import Packing, UnsupportedError
-from .varlen import Window, autocast_type, find_kernel, launches_are_costly
+from ..derived import may_replace
+from ..errors import UnsupportedError
+from ..native.programs import Attention, Layout, Reach, Span, attend
+from .packing import Packing
+from .varlen import autocast_type, find_kernel, launches_are_costly
 
 # An additive mask hides a key with a value that is at least this far below zero.
 _HIDDEN = -1e4
@@ -25,14 +26,18 @@ _DESCRIPTIONS = ("__get__", "dim", "size")
 
 
 class RowAttention:
-    """What one of the network's own masks allows, applied to each packed row by itself."""
+    """What one of the network's own masks allows, applied to each packed row by itself.
+
+    Attributes:
+        reach: The mask as a band around the diagonal, or None if it has another form.
+    """
 
     def __init__(self, mask: torch.Tensor, packing: Packing, host_kernel: bool = False) -> None:
         self.packing = packing
         self.calls = 0
         self._host_kernel = host_kernel
         self._allowed = _shared_pattern(mask, packing)
-        self._window = _as_window(self._allowed)
+        self.reach = _as_band(self._allowed)
 
     def __call__(
         self,
@@ -47,7 +52,7 @@ class RowAttention:
         enable_gqa: bool = False,
     ) -> torch.Tensor:
         """Takes and returns `[1, heads, tokens, size]`, with the arguments of torch's function."""
-        packing, window = self.packing, self._window
+        packing, reach = self.packing, self.reach
         if dropout_p or is_causal or key.shape[2] != packing.tokens:
             raise UnsupportedError("its attention is not plain self-attention under a mask")
         self.calls += 1
@@ -59,8 +64,13 @@ class RowAttention:
         if packing.tokens == 1:  # transformers may fold a lone query's heads into its token axis.
             return scaled_dot_product_attention(query, key, value, scale=scale)
         parts = [each[0].transpose(0, 1) for each in (query, key, value)]
-        if window and (kernel := find_kernel(query, key, value, window, self._host_kernel)):
-            mixed = kernel(*parts, packing.offsets, packing.longest, window, scale)
+        is_on_host = self._host_kernel and query.is_cpu and query.dtype == torch.float32
+        if reach and is_on_host and may_replace(query) and query.shape == value.shape:
+            attention = Attention(query.shape[3] ** -0.5 if scale is None else scale, reach)
+            spans = [Span(each, 0, each) for each in packing.lengths.tolist()]
+            mixed = attend(attention, Layout(spans), *parts)
+        elif reach and (kernel := find_kernel(query, key, value, reach)):
+            mixed = kernel(*parts, packing.offsets, packing.longest, reach, scale)
         elif launches_are_costly(query.device):
             mixed = self._padded(parts, scale)
         else:
@@ -94,11 +104,11 @@ class RowAttention:
 
     def _mask_for(self, length: int) -> tuple[torch.Tensor | None, bool]:
         """The mask and `is_causal` for a row. Torch is fastest where there is no mask."""
-        window = self._window
-        if window and not 0 <= window.before < length - 1:
-            if not 0 <= window.after < length - 1:
+        reach = self.reach
+        if reach and not 0 <= reach.before < length - 1:
+            if not 0 <= reach.after < length - 1:
                 return None, False
-            if window.after == 0:
+            if reach.after == 0:
                 return None, True
         return self._allowed[:length, :length], False
 
@@ -109,17 +119,6 @@ def _report_padded_attention(dtype: torch.dtype, device: torch.device) -> None:
         f"attention keeps its padding, because torch has no variable-length kernel for this mask "
         f"in {dtype} on {device}. It has more of them in bf16 and fp16"
     )
-
-
-def host_kernel_is_faster() -> bool:
-    """Races the library's kernel against torch's, on rows of mixed lengths."""
-    host = torch.device("cpu")
-    packing = Packing(np.array([128, 64, 40, 24, 17, 12, 8, 5]), 128, host)
-    mask = torch.ones(1, 1, 128, 128, dtype=torch.bool)
-    parts = torch.ones(3, 1, packing.tokens, 12, 64).transpose(2, 3)
-    ways = {ours: RowAttention(mask, packing, ours) for ours in (False, True)}
-    seconds = race({ours: functools.partial(way, *parts) for ours, way in ways.items()}, host, 0.1)
-    return seconds[True] < seconds[False]
 
 
 def _shared_pattern(mask: torch.Tensor, packing: Packing) -> torch.Tensor:
@@ -141,13 +140,12 @@ def _shared_pattern(mask: torch.Tensor, packing: Packing) -> torch.Tensor:
     return pattern
 
 
-def _as_window(allowed: torch.Tensor) -> Window | None:
-    """The pattern as a band around the diagonal, or None if it has another form."""
+def _as_band(allowed: torch.Tensor) -> Reach | None:
     before, after = (allowed[[-1, 0]].sum(1) - 1).tolist()
     band = torch.ones_like(allowed).triu_(-before).tril_(after)
     if min(before, after) < 0 or not torch.equal(allowed, band):
         return None
-    return Window(*(-1 if reach == len(allowed) - 1 else reach for reach in (before, after)))
+    return Reach(*(-1 if each == len(allowed) - 1 else each for each in (before, after)))
 
 
 class PackedMask(torch.Tensor):

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..errors import UnsupportedError
 from ..twins import Forward, overlay
 from .attention import PackedMask, RowAttention
-from .packing import Packing, UnsupportedError, similar_lengths
+from .packing import Packing, similar_lengths
 from .rotary import private_tables
 
 # A module's results are held twice while they are unpacked, so they are made in pieces.

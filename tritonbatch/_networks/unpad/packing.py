@@ -15,10 +15,6 @@ _LAZY_ZEROS_BYTES = 32 << 20
 _CALL_TOKENS = 256  # On a CPU, one more call costs about as much as this much padding.
 
 
-class UnsupportedError(Exception):
-    """The network or the call cannot run without its padding. The message says why."""
-
-
 class Group(NamedTuple):
     """Rows of one length, which are neighbours once they are packed."""
 

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..errors import UnsupportedError
 from ..twins import overlay
 from .packed_network import Method, PackedCall
-from .packing import Alignment, Packing, UnsupportedError, similar_lengths, zeros
+from .packing import Alignment, Packing, similar_lengths, zeros
 from .rotary import private_tables
 
 # The arguments that have a value for each token, and the number of axes of each.

@@ -14,10 +14,11 @@ from torch import nn
 
 from ..comparing import is_close
 from ..copies import SMALL_BYTES, scratch_copy, trial
+from ..errors import UnsupportedError, reason_for
 from ..modes import switched_on
 from ..twins import is_compiled
 from .packed_network import Method
-from .packing import Packing, UnsupportedError
+from .packing import Packing
 from .padded_call import rows_of, run_without_padding, tensors_in
 from .rotary import is_rotary, rescaling_tables, shared_length
 from .token_wise import find_token_wise
@@ -55,14 +56,8 @@ def self_check(
                 check = _SelfCheck(scratch, rows, hidden_states, embedded)
                 return check.find_method(reason_for_padding)
         except Exception as error:
-            reason = _reason(error)
+            reason = reason_for(error)
     return reason
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, UnsupportedError):
-        return str(error)
-    return f"a trial on a small batch raised {type(error).__name__}: {error}"
 
 
 def trial_ids(net: Any, shape: tuple[int, ...], seed: int = 0) -> torch.Tensor:
@@ -164,7 +159,7 @@ class _SelfCheck:
             if not all(self._is_independent(method, kept) for kept in _HALVES):
                 return "the output for one row differs with another's tokens"
         except Exception as error:  # Each architecture has its own way to refuse packed tokens.
-            return _reason(error)
+            return reason_for(error)
         return ""
 
     def _arguments(self, ids: torch.Tensor) -> dict[str, Any]:

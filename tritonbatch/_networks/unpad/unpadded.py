@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from ..._log import log
+from ..errors import UnsupportedError
 from ..modes import modes
 from ..twins import Twin, class_forward, is_opaque, original_of, twin_of
 from .packed_network import Method
-from .packing import UnsupportedError
 from .padded_call import require_supported, run_without_padding, setting, without_mask
-from .self_check import agrees_with_last_row, self_check
+from .self_check import agrees_with_last_row
 from .varlen import autocast_type, for_ragged_shapes
 from .verdicts import Verdicts
 
@@ -82,14 +82,6 @@ def first_called(kind: type, work: Callable[[], object]) -> nn.Module | None:
 def wrapped_network(module: nn.Module) -> nn.Module | None:
     """The network that `tb.unpadded` or `tb.optimized` made this one of, if either did."""
     return original_of(module) if isinstance(module, Twin) else None
-
-
-def method_of(net: nn.Module) -> Method | str:
-    """The self-check's result for any network. One that skips its padding already knows it."""
-    operator = net._tb_operator if isinstance(net, Twin) else None
-    if isinstance(operator, Unpadded):
-        return operator.verdicts.method({})
-    return self_check(original_of(net), False, False)
 
 
 class Unpadded:

@@ -1,5 +1,4 @@
-"""Kernels for attention over rows of different lengths in one call: torch's on a GPU, and the
-library's own on the CPU.
+"""torch's kernels for attention over rows of different lengths in one call, on a GPU.
 
 Which of them exist, and for which types and sizes, depends on the release of torch and on the
 card. Each is therefore tried on a small case, and used only if it gives the right answer.
@@ -9,22 +8,14 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ... import _layers
+from ..native.programs import Reach
 
-
-class Window(NamedTuple):
-    """How many tokens before and after itself a token may see. -1 sets no limit."""
-
-    before: int
-    after: int
-
-
-_FULL, _CAUSAL = Window(-1, -1), Window(-1, 0)
+_FULL, _CAUSAL = Reach(), Reach(after=0)
 
 # A kernel takes the query, key and value as `[tokens, heads, size]`, then the rows' offsets, the
 # longest row's length, the window and the scale.
@@ -37,13 +28,13 @@ def _flash(
     value: torch.Tensor,
     offsets: torch.Tensor,
     longest: int,
-    window: Window,
+    window: Reach,
     scale: float | None,
 ) -> Any:
     from torch.nn.attention.varlen import varlen_attn
 
     return varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=window
+        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=window[:2]
     )
 
 
@@ -53,7 +44,7 @@ def _memory_efficient(
     value: torch.Tensor,
     offsets: torch.Tensor,
     longest: int,
-    window: Window,
+    window: Reach,
     scale: float | None,
 ) -> Any:
     """The kernel behind torch's nested tensors. It also takes FP32, but no sliding window."""
@@ -63,25 +54,6 @@ def _memory_efficient(
         *parts, None, offsets, offsets, longest, longest, 0.0, causal, scale=scale
     )
     return mixed[0]
-
-
-def _host(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    offsets: torch.Tensor,
-    longest: int,
-    window: Window,
-    scale: float | None,
-) -> Any:
-    """The kernel in csrc/layers/attention.hpp, which takes FP32 only."""
-    mixed = query.new_empty(query.shape)
-    parts = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key, value))
-    queries, keys, values = (each.numpy() for each in parts)
-    scale = query.shape[2] ** -0.5 if scale is None else scale
-    threads = torch.get_num_threads()
-    _layers.attend(queries, keys, values, mixed.numpy(), offsets.tolist(), window, scale, threads)
-    return mixed
 
 
 def launches_are_costly(device: torch.device) -> bool:
@@ -106,20 +78,19 @@ def for_ragged_shapes(device: torch.device) -> contextlib.AbstractContextManager
 
 
 def find_kernel(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: Window, on_host: bool
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: Reach
 ) -> Kernel | None:
-    """A kernel that suits these `[1, heads, tokens, size]` tensors, if there is one. For tensors
-    on the CPU there is none unless `on_host` asks for it."""
+    """A kernel that suits these `[1, heads, tokens, size]` tensors, if there is one."""
     alike = all(each.dtype == query.dtype and each.shape == query.shape for each in (key, value))
     needs_gradients = any(each.requires_grad for each in (query, key, value))
-    if not (query.is_cuda or on_host) or not alike or needs_gradients:
+    if not query.is_cuda or not alike or needs_gradients:
         return None
     return _working_kernel(query.device, query.dtype, query.shape[-1], window)
 
 
 @functools.cache
 def _working_kernel(
-    device: torch.device, dtype: torch.dtype, size: int, window: Window
+    device: torch.device, dtype: torch.dtype, size: int, window: Reach
 ) -> Kernel | None:
     lengths = [max(window) + 9, 5, 1]  # The first row is longer than the window.
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
@@ -130,7 +101,7 @@ def _working_kernel(
     rows = []
     for row in parts.float().split(lengths, 1):
         length = row.shape[1]
-        before, after = (length if reach < 0 else reach for reach in window)
+        before, after = (length if reach < 0 else reach for reach in window[:2])
         band = torch.ones(length, length, dtype=torch.bool, device=device).triu(-before).tril(after)
         query, key, value = row.transpose(1, 2)[:, None]
         mixed = torch.nn.functional.scaled_dot_product_attention(
@@ -139,7 +110,7 @@ def _working_kernel(
         rows.append(mixed[0].transpose(0, 1))
     expected = torch.cat(rows).float()
 
-    for kernel in (_host,) if device.type == "cpu" else (_flash, _memory_efficient):
+    for kernel in (_flash, _memory_efficient):
         try:
             found = kernel(parts[0], parts[1], parts[2], offsets, lengths[0], window, scale)
             if torch.allclose(found.float(), expected, rtol=0.02, atol=0.02):

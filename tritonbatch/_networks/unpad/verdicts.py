@@ -10,10 +10,10 @@ from torch import nn
 
 from ..._log import log
 from ..copies import is_users_hook
+from ..errors import UnsupportedError
 from ..modes import modes
 from ..twins import HOOK_TABLES, global_hooks
 from .packed_network import Method
-from .packing import UnsupportedError
 from .padded_call import setting
 from .rotary import is_rotary
 from .self_check import self_check

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from .packing import UnsupportedError
+from ..errors import UnsupportedError
 
 # These use numbers to pick or place values, as a mixture of experts does, and not to compute.
 _INDEXING = ("__getitem__", "__setitem__", "index", "gather", "scatter", "take")

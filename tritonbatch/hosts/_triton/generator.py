@@ -17,6 +17,8 @@ from ..._generation.self_check import plan_cache
 from ..._generation.settings import NAMES, Settings, parse_json
 from ..._generation.speech import SpeechRow
 from ..._generation.store import KeyValueStore
+from ..._networks.modes import switched_on
+from ..._networks.native.releasing import release_weights
 from ..._networks.optimize.optimized import optimized
 from ..._networks.unpad.unpadded import wrapped_network
 from ..._spec.config import LEVEL_PARAMETER, ModelConfig
@@ -26,6 +28,7 @@ from ..._spec.options import with_parameters
 from ..._spec.signature import cache_refusal
 from ..._tensors.batch import Batch
 from ..._tensors.split import check_mapping
+from .heap import return_free_memory
 from .model import Model
 
 # The tensors of Triton's vLLM backend, and `messages`.
@@ -79,6 +82,10 @@ class Generator(Model):
             config.set_model_transaction_policy({"decoupled": True})
         return config
 
+    def initialize(self, args: Mapping[str, str]) -> None:
+        with switched_on("stepping"):
+            super().initialize(args)
+
     def predict(self, batch: Batch) -> Any:
         """Takes one step for each row. It is supplied, and is not meant to be overridden."""
         outputs = self._runner.step(batch["row"].ravel().tolist())
@@ -116,8 +123,7 @@ class Generator(Model):
             join=None if config.max_batch_size else self.options.join or "stack",
         )
         self._config, self._options = config, with_parameters(options, config.parameters)
-        self.net.eval()
-        self.net = optimized(self.net) if wrapped_network(self.net) is None else self.net
+        self._prepare_network()
         # An adapter of PEFT lies within the layers of its base, which takes the steps.
         base = self.net.get_base_model() if hasattr(self.net, "get_base_model") else self.net
         if isinstance(self.public_prefixes, str) or not isinstance(self.system_prompt, str | None):
@@ -126,8 +132,9 @@ class Generator(Model):
         budget = self._options.max_state_bytes
         plan = plan_cache(self.net, self._jobs, budget)
         self._jobs.fits = lambda job, new_tokens: plan.most_bytes(job, new_tokens) <= budget
-        pool = plan.new_pool(budget)
-        self._runner = Runner(base, plan, pool)
+        cache = plan.new_cache(budget)
+        self._runner = Runner(base, plan, cache)
+        return_free_memory()
         hooks = definition.hooks
         self._preprocess, self._postprocess = hooks.preprocess, hooks.postprocess
         fan_out = hooks.fan_out and functools.partial(_with_settings, hooks.fan_out)
@@ -138,8 +145,15 @@ class Generator(Model):
             ),
             inputs={**self._standard_inputs(config, processor), **self.inputs},
             options=options,
-            make_store=functools.partial(KeyValueStore, plan, pool),
+            make_store=functools.partial(KeyValueStore, plan, cache),
         )
+
+    def _prepare_network(self) -> None:
+        self.net.eval()
+        if self.net.device.type == "cpu" and self.net.dtype.itemsize == 2:
+            self.net.float()  # Its packed weights stay as small, and the native steps need FP32.
+        self.net = optimized(self.net) if wrapped_network(self.net) is None else self.net
+        release_weights(self.net)
 
     def _standard_inputs(self, config: ModelConfig, processor: Any) -> dict[str, Input]:
         inputs = {}

@@ -34,3 +34,9 @@ def collect_requests() -> None:
     shared memory crashes the stub."""
     gc.collect()
     gc.unfreeze()
+
+
+def return_free_memory() -> None:
+    """Hands the system what a load has freed, which the heap would otherwise keep."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

@@ -14,11 +14,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..modes import modes
+from .modes import modes
 
 _is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _marking = threading.Lock()
 _OWNERS = 2  # A weight's memory belongs to the weight, and to the Python object of its storage.
+
+
+class ReleasedWeight(nn.Parameter):
+    """A weight whose values only a derived one still holds. It keeps the stamp that it had."""
+
+    last_stamp: object
 
 
 def may_replace(tensor: torch.Tensor) -> bool:
@@ -43,6 +49,7 @@ def has_plain_weights(layer: nn.Module) -> bool:
     """A layer that is pruned, parametrized or quantised has other kinds of weights."""
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias", False)
     is_dense = type(weight) is nn.Parameter and weight.layout is torch.strided
+    is_dense = is_dense or isinstance(weight, ReleasedWeight)
     return is_dense and (bias is None or type(bias) is nn.Parameter)
 
 
@@ -63,7 +70,7 @@ class Derived:
         stamps, value = self._held  # One record, so that threads may overlap.
         if torch.compiler.is_compiling():
             return value  # The compiled region has brought it up to date.
-        found = [_stamp(w) for table in self._tables for w in table.values() if w is not None]
+        found = [stamp(w) for table in self._tables for w in table.values() if w is not None]
         if found != stamps:
             with torch.inference_mode(False), torch.no_grad():
                 value = self._make(*hints)
@@ -71,8 +78,10 @@ class Derived:
         return value
 
 
-def _stamp(weight: torch.Tensor) -> object:
+def stamp(weight: torch.Tensor) -> object:
     """Two stamps are equal only if the weight has had the same values in between."""
+    if issubclass(type(weight), ReleasedWeight):  # torch makes `isinstance` slow for a parameter.
+        return vars(weight)["last_stamp"]
     storage = weight.untyped_storage()
     if not (_is_unwritten(weight) and hasattr(storage, "tritonbatch_version")):
         with _marking:
@@ -82,6 +91,12 @@ def _stamp(weight: torch.Tensor) -> object:
                 _mark(weight)
     version = vars(storage)["tritonbatch_version"]
     return version, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+
+
+def is_sole_owner(weight: torch.Tensor) -> bool:
+    """Whether no other tensor is a view of its memory."""
+    storage = weight.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= _OWNERS)
 
 
 def _mark(weight: torch.Tensor) -> None:
@@ -94,7 +109,7 @@ def _mark(weight: torch.Tensor) -> None:
                 storage._swap_data_ptr_(other)
             else:
                 weight.data = weight.detach().clone()
-        elif torch._C._storage_Use_Count(storage._cdata) > _OWNERS:
+        elif not is_sole_owner(weight):
             return
     torch._lazy_clone(weight.detach())
 

@@ -1,0 +1,45 @@
+"""Finds out from a network's own rule for its mask how far back each token sees."""
+
+from collections.abc import Callable
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .._networks.errors import UnsupportedError
+from .._networks.native.programs import Reach
+
+Rule = Callable[..., torch.Tensor]  # Says from their positions whether a query may see a key.
+CAUSAL = Reach(after=0)
+
+
+def reach_of(rule: Rule | None, context: int) -> Reach:
+    """It is all that came before, a sliding window, or the token's own chunk."""
+    if rule is None:
+        return CAUSAL
+    with _disable_current_modes():
+        keys, zero = torch.arange(context), torch.zeros((), dtype=torch.long)
+
+        def first_seen(position: int) -> int:
+            allowed = rule(zero, zero, torch.tensor(position), keys)
+            first = position + 1 - int(allowed.sum())
+            if first < 0 or not allowed[first : position + 1].all():
+                raise UnsupportedError("its attention mask is not causal")
+            return first
+
+        last, reach = context - 1, CAUSAL
+        if first := first_seen(last):
+            if first_seen(last - 1) == first - 1:
+                reach = Reach(last - first, 0)
+            else:
+                reach = Reach(-1, 0, first - first_seen(first - 1))
+        for position in (0, context // 3, context // 2, last):
+            if first_seen(position) != first_position(reach, position):
+                raise UnsupportedError("its attention mask is neither a window nor in chunks")
+    return reach
+
+
+def first_position(reach: Reach, position: int) -> int:
+    """The first that the token at this position sees."""
+    if reach.chunk > 0:
+        return position - position % reach.chunk
+    return 0 if reach.before < 0 else max(position - reach.before, 0)
