@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "_tensors": {*CORE, "_device_kernel", "_log"},
     "_engine": {*CORE, "_log", "_schedule", "_tensors"},
     "_state": {*CORE, "_schedule", "_tensors", "_engine"},
-    "_networks": {"_layers", "_log", "_schedule"},
+    "_networks": {"_errors", "_layers", "_log", "_schedule"},
     "_generation": {*CORE, "_layers", "_log", "_schedule", "_tensors", "_engine", "_networks"},
     "decode": {*CORE, "_hub", "_tensors"},
     "hosts": {

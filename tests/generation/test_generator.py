@@ -47,9 +47,10 @@ def llama(tmp_path_factory):
 
 
 def use_path(monkeypatch, path):
-    if path != "native":
-        monkeypatch.setattr(stepping, "suits_host_kernels", lambda _: False)
+    if path == "python":
+        monkeypatch.setattr(stepping, "NativeStep", None)
     if path == "device":
+        monkeypatch.setattr(stepping, "suits_host_kernels", lambda _: False)
         monkeypatch.setattr(paged, "suits_host_kernels", lambda _: False)
 
 

@@ -72,7 +72,7 @@ def test_a_recording_that_is_wrong_is_not_used(load, monkeypatch, caplog):
     monkeypatch.setattr(native_step.NativeStep, "__call__", lambda *given: call(*given) * 1.01)
     net = network("llama")
     assert_like_generate(load(net), net, [SHORT, "a"])
-    assert "they run in Python, because natively its logits differ" in caplog.text
+    assert "takes steps in Python, because natively its logits differ" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

@@ -126,7 +126,9 @@ def test_transfers_do_not_grow_with_the_requests(gpu):
     execute = model(gpu, lambda batch: {"y": batch["x"] + 1})
     for count in (2, 100):
         execute(rows_of(count))
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+        ) as profile:
             execute(rows_of(count))
         names = [event.name for event in profile.events()]
         assert [sum(f"Memcpy {way}" in name for name in names) for way in ("HtoD", "DtoH")] == [

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import tritonbatch as tb
 from tritonbatch._networks.errors import UnsupportedError
-from tritonbatch._networks.native import blocks, programs
+from tritonbatch._networks.native import block_calls, blocks, programs
 from tritonbatch._networks.native.addresses import TOKENS
 from tritonbatch._networks.native.panels import Format, pack
 from tritonbatch._networks.native.recorder import Recorder
@@ -22,13 +22,13 @@ pytestmark = pytest.mark.usefixtures("inference")
 @pytest.fixture
 def native_calls(monkeypatch):
     """The recordings that have run."""
-    calls, run = [], blocks._Recording.run
+    calls, run = [], block_calls.Recording.run
 
     def counted(self, *arguments):
         calls.append(self)
         return run(self, *arguments)
 
-    monkeypatch.setattr(blocks._Recording, "run", counted)
+    monkeypatch.setattr(block_calls.Recording, "run", counted)
     return calls
 
 
@@ -78,13 +78,13 @@ def test_a_block_with_a_hook_runs_its_own_code_and_the_others_stay_native(native
 
 def test_a_program_that_differs_on_a_longer_row_is_dropped(monkeypatch, native_calls):
     net = build("bert")
-    fast, run = tb.optimized(net), blocks._Recording.run
+    fast, run = tb.optimized(net), block_calls.Recording.run
 
     def faulty(self, call, spans, pause):
         found = run(self, call, spans, pause)
         return 2 * found if spans[0].tokens > 110 and self.rest is None else found
 
-    monkeypatch.setattr(blocks._Recording, "run", faulty)
+    monkeypatch.setattr(block_calls.Recording, "run", faulty)
     for lengths in ([9, 3], [140, 3], [140, 7]):
         assert_equals_alone(net, fast, of_lengths(lengths))
 

@@ -19,7 +19,7 @@ import tritonbatch as tb
 from tritonbatch._networks import comparing
 from tritonbatch._networks.native import programs, projection
 from tritonbatch._networks.native.panels import Format
-from tritonbatch._networks.optimize import rebuilding, regions
+from tritonbatch._networks.optimize import rebuilding
 from tritonbatch._schedule.pauses import running
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -432,7 +432,7 @@ def graphs(monkeypatch):
         return run
 
     real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda *a, mode, **k: real(*a, **k, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda *a, **k: real(*a, **k, backend=backend))
     yield counts
     torch._dynamo.reset()
 
@@ -466,8 +466,7 @@ def test_a_call_can_be_paused_for_another(kind, compiled, marks_first, winner, g
     assert graphs.runs >= 2 * (1 + len(pauses)) * compiled
 
 
-def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(graphs, monkeypatch):
-    monkeypatch.setattr(regions, "uses_cuda_graphs", lambda _: True)
+def test_compiled_blocks_follow_the_weights(graphs):
     net = build("llama")
     fast = tb.optimized(net, compile=True)
     net.layers[0].mlp.up_proj.weight *= 2
@@ -475,8 +474,6 @@ def test_compiled_blocks_follow_the_weights_and_fill_their_buckets(graphs, monke
     with torch.inference_mode():
         assert_equals_alone(net, fast, of_lengths([70, 3]))
     assert graphs.runs == 2 and graphs.fast_products
-    assert len({regions.bucket(tokens) for tokens in range(1, 16385)}) < 70
-    assert all(tokens <= regions.bucket(tokens) <= 1.125 * tokens + 16 for tokens in range(1, 3000))
 
 
 @pytest.mark.parametrize("kind", ["layers", "images", "text"])

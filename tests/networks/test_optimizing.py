@@ -21,7 +21,7 @@ def test_a_compiled_interruptible_network_serves_without_compiling(served):
     def load(self):
         from transformers import BertConfig, BertModel
         real = torch.compile
-        torch.compile = lambda *a, mode, **k: real(*a, **k, backend=self.backend)
+        torch.compile = lambda *a, **k: real(*a, **k, backend=self.backend)
         sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
         self.plain = BertModel(BertConfig(vocab_size=99, num_hidden_layers=1, **sizes)).eval()
         self.net = tb.interruptible(tb.optimized(self.plain, compile=True))
@@ -81,7 +81,7 @@ def load(self):
         def forward(self, a, b): return self.mix(a + b)
     net, real = Pair(), torch.compile
     net.mix = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Tanh())
-    torch.compile = lambda *a, mode, **k: real(*a, **k, backend=self.backend)
+    torch.compile = lambda *a, **k: real(*a, **k, backend=self.backend)
     try:
         self.net = tb.optimized(net.eval(), compile=True)
     finally:

@@ -7,12 +7,12 @@ token follows from all its tokens as they lie in the cache.
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-import torch
 
 from tritonbatch._generation.blocks import BLOCK
+from tritonbatch._generation.cache_plan import CachePlan
 from tritonbatch._generation.rows import Row
-from tritonbatch._generation.self_check import CachePlan
 from tritonbatch._generation.store import KeyValueStore
 from tritonbatch._schedule.step_policy import Demand, Limits, StepPolicy
 from tritonbatch._spec.options import Options
@@ -45,12 +45,15 @@ class Story:
     def __init__(self, seed):
         self.draw = draw = random.Random(seed)
         self.blocks, self.most_rows = draw.choice([20, 40, 4000]), draw.choice([2, 8, 32])
-        self.plan = CachePlan(longest_paged=10**6, block_bytes=1)
-        self.pool = torch.full((1, 1, self.blocks * BLOCK), -1)  # It holds the tokens themselves.
-        signature = SimpleNamespace(options=Options(max_state_bytes=self.blocks))
+        self.plan = CachePlan(longest_paged=10**6, block_bytes=1, budget=self.blocks)
+        self.pool = np.full((self.blocks, BLOCK), -1)  # It holds the tokens themselves.
+        signature = SimpleNamespace(options=Options())
         stats = SimpleNamespace(input_tokens=0, cached_tokens=0)
         engine = SimpleNamespace(signature=signature, device=None, stats=stats)
-        self.store, self.policy = KeyValueStore(self.plan, self.pool, engine), StepPolicy(MAX_WAIT)
+        cache = SimpleNamespace(
+            copy_block=lambda old, new: np.copyto(self.pool[new], self.pool[old])
+        )
+        self.store, self.policy = KeyValueStore(self.plan, cache, engine), StepPolicy(MAX_WAIT)
         self.groups, self.flood_level = draw.choice([1, 1, 2]), draw.choice([0, 0, 1, 2])
         self.rate = draw.choice([0.02, 0.1, 0.3])
         self.entries, self.faults = [], set()
@@ -79,7 +82,7 @@ class Story:
         return self.policy.plan(list(demands), limits, self.now)
 
     def compute(self, entry, count):
-        row, cache = entry.row, self.pool[0, 0].view(-1, BLOCK).numpy()
+        row, cache = entry.row, self.pool
         entry.slot.tokens, entry.slot.is_running = count, True
         self.store.allot(entry)
         end = min(row.computed + max(count // len(row.beams), 1), row.length)

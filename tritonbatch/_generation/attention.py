@@ -1,4 +1,7 @@
-"""Attention over the paged cache by torch's plain operators, for any device, type and mask."""
+"""Attention over the paged cache by torch's plain operators, for any device, type and mask.
+
+ragged_attention.py has the faster ways for a GPU, with the same methods.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -29,7 +32,9 @@ class _Group(NamedTuple):
 class PaddedAttention:
     """The rows that decode share one call, with their keys padded, and each prompt has its own."""
 
-    def __init__(self, cache: PagedCache, spans: Sequence[Span]) -> None:
+    CAPACITIES: tuple[int, ...] = ()  # Its shapes differ in every step, so it suits no CUDA graph.
+
+    def __init__(self, cache: PagedCache, spans: Sequence[Span], capacity: int = 0) -> None:
         self._cache = cache
         self._spans = [list(same) for _, same in itertools.groupby(spans, lambda each: each.tokens)]
         self._groups: list[_Group] = []
@@ -37,8 +42,7 @@ class PaddedAttention:
     def indexes(self) -> list[Any]:
         """What has to be on the device, which `receive` is then given."""
         return [
-            np.array([[each.first_position, each.key_count, *table] for each, table in rows])
-            for rows in (zip(spans, block_tables(spans), strict=True) for spans in self._spans)
+            np.hstack([[each[1:3] for each in spans], block_tables(spans)]) for spans in self._spans
         ]
 
     def receive(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -110,7 +114,11 @@ def _allowed(group: _Group, reach: Reach) -> torch.Tensor:
     return allowed if reach.before < 0 else allowed & (keys >= positions - reach.before)
 
 
-def block_tables(spans: Sequence[Span]) -> list[list[int]]:
-    """The rows' tables, filled up to one length."""
-    width = max(len(each.block_table) for each in spans)
-    return [[*each.block_table, *[0] * (width - len(each.block_table))] for each in spans]
+def block_tables(spans: Sequence[Span], width: int = 0) -> Any:
+    """The rows' tables as one array, at least so wide."""
+    tables = np.zeros(
+        (len(spans), max(width, *(len(each.block_table) for each in spans))), np.int64
+    )
+    for row, each in zip(tables, spans, strict=True):
+        row[: len(each.block_table)] = each.block_table
+    return tables

@@ -4,7 +4,9 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-BLOCK = 16  # The tokens in a block. Prompts share whole blocks only.
+BLOCK = (
+    16  # The tokens in a block, unless a GPU's kernel needs more. Prompts share whole blocks only.
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -18,10 +20,6 @@ class Prefix:
 
 # The prefix before the block, who may share the block, and its tokens.
 Key = tuple[Prefix | None, Hashable, tuple[int, ...]]
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
 
 
 class BlockPool:

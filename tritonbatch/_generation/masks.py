@@ -1,5 +1,6 @@
 """Finds out from a network's own rule for its mask how far back each token sees."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -12,15 +13,16 @@ Rule = Callable[..., torch.Tensor]  # Says from their positions whether a query 
 CAUSAL = Reach(after=0)
 
 
-def reach_of(rule: Rule | None, context: int) -> Reach:
+def reach_of(rule: Rule | None, context: int, device: torch.device) -> Reach:
     """It is all that came before, a sliding window, or the token's own chunk."""
     if rule is None:
         return CAUSAL
-    with _disable_current_modes():
-        keys, zero = torch.arange(context), torch.zeros((), dtype=torch.long)
+    # A recording on the CPU must not take these steps for the network's own.
+    with _disable_current_modes() if device.type == "cpu" else contextlib.nullcontext():
+        keys = torch.arange(context, device=device)
 
         def first_seen(position: int) -> int:
-            allowed = rule(zero, zero, torch.tensor(position), keys)
+            allowed = rule(keys[0], keys[0], keys[position], keys)
             first = position + 1 - int(allowed.sum())
             if first < 0 or not allowed[first : position + 1].all():
                 raise UnsupportedError("its attention mask is not causal")

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._networks.copies import scratch_copy, with_forward
 from .._networks.errors import UnsupportedError
 from .._networks.native.addresses import TOKENS
-from .._networks.native.blocks import recording_copy
+from .._networks.native.block_programs import recording_copy
 from .._networks.native.graph import Node
 from .._networks.native.programs import Attention
 from .._networks.native.projection import projections_in
@@ -45,8 +45,8 @@ class _PositionTable:
 
 
 class _RecordingStep(StandIn):
-    def __init__(self, settings: AttentionSettings, marker: torch.Tensor, key_heads: int) -> None:
-        super().__init__(settings, marker)
+    def __init__(self, settings: AttentionSettings, key_heads: int) -> None:
+        super().__init__(settings)
         self.recorder, self._key_heads = Recorder(), key_heads
         self.positions = torch.arange(TOKENS)[:, None]
         self.ids = self.positions + 1
@@ -108,7 +108,7 @@ class NativeStep:
     """
 
     def __init__(self, network: Any) -> None:
-        step = _RecordingStep(network.settings, network.source_marker, network.token_shape.heads)
+        step = _RecordingStep(network.settings, network.token_shape.heads)
         net, recorder, projections = (
             original_of(network.net),
             step.recorder,

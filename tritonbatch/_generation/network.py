@@ -17,11 +17,19 @@ from .._networks.errors import UnsupportedError, reason_for
 from .._networks.native.programs import Reach
 from .._networks.native.snapshots import MOST_CHANGES, Snapshot
 from .._networks.own_attention import attending, copy_with
+from .._networks.transfers import upload
 from .._networks.twins import has_hooks, original_of
+from .._networks.unpad.varlen import for_ragged_shapes
+from .attention import PaddedAttention
+from .blocks import BLOCK
 from .masks import CAUSAL
 from .native_step import NativeStep
 from .paged import PagedCache, Run, TokenShape, suits_host_kernels
+from .ragged_attention import FlashAttention, GatheredAttention
 from .step import AttentionSettings, StandIn, Step, bias_watcher
+from .step_graphs import StepGraphs
+
+_FLASH_BLOCK = 256  # FlashAttention 2 takes no smaller pages.
 
 
 class _Seen(Exception):
@@ -41,14 +49,18 @@ class SteppedNetwork:
 
     Attributes:
         position_vectors: For a module that numbers the tokens by itself, its result by position.
-        reason_for_python: Why its steps do not run natively, or "" if they do.
+        way: The class of its attention, which takes blocks of `block_size` tokens.
+        reason_for_python: Why its steps are not replayed from a recording, or "" if they are.
     """
 
     def __init__(
         self, net: Any, source: torch.Tensor | None, longest_row: int, gathers: bool
     ) -> None:
         self.net, self.longest_row, self.gathers = net, longest_row, gathers
-        self.settings = AttentionSettings(longest_row)
+        self.settings, self.has_encoder = (
+            AttentionSettings(longest_row, net.device),
+            source is not None,
+        )
         parameters = inspect.signature(net.forward).parameters
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         head = net.get_output_embeddings()
@@ -63,7 +75,7 @@ class SteppedNetwork:
             raise UnsupportedError("its layers keep keys of different shapes")
         _, heads, _, size = keys[0].shape
         self.token_shape = TokenShape(len(keys), heads, size, keys[0].dtype, keys[0].device)
-        self.source_marker = keys[0].new_zeros(1, 1, 1, 1)
+        self.way, self.block_size = self.ways()[0]
 
         self._active = active = threading.local()  # A paused step's thread keeps its own.
         replaced = {head: with_forward(head, lambda f, hidden: f(active.step.wanted(hidden)))}
@@ -72,43 +84,67 @@ class SteppedNetwork:
                 module, lambda *_, table=vectors, **__: table[active.step.positions[:, 0]]
             )
         self._copy = copy_with(net, replaced, not gathers)
-        self._native: tuple[Snapshot | None, NativeStep | None] = (None, None)
+        self._recorded: tuple[Snapshot | None, Any] = (None, None)
         self._recordings, self.reason_for_python = 0, "they have not been recorded"
 
-    def record(self) -> None:
+    def ways(self) -> list[tuple[Any, int]]:
+        """The kinds of attention that may suit it, fastest first, each with its size of block."""
+        if self.gathers:
+            return [(PaddedAttention, BLOCK)]
+        if suits_host_kernels(self.token_shape):
+            return [(None, BLOCK)]
+        ways: list[tuple[Any, int]] = [(GatheredAttention, BLOCK), (PaddedAttention, BLOCK)]
+        if self.token_shape.device.type != "cuda":
+            return ways[1:]
+        flash = [(FlashAttention, each) for each in (BLOCK, _FLASH_BLOCK)]
+        return flash * (self.token_shape.dtype.itemsize == 2) + ways
+
+    def record_natively(self) -> None:
         """Makes its steps native, if they can be."""
-        snapshot, native = Snapshot(original_of(self.net)), None
         self._recordings += 1
-        try:
-            if self.gathers or not suits_host_kernels(self.token_shape):
-                raise UnsupportedError("its attention cannot use the library's kernel")
-            if self._recordings > MOST_CHANGES:
-                return self.forget_recording("it keeps changing")
-            if obstacle := snapshot.obstacle or "it has a hook" * has_hooks(self.net):
-                raise UnsupportedError(obstacle)
-            native, self.reason_for_python = NativeStep(self), ""
-        except Exception as error:  # Each architecture has its own way to refuse addresses.
-            self.reason_for_python = reason_for(error)
-        self._native = snapshot, native
+        if self.way:
+            self.forget_recording("its attention cannot use the library's kernel")
+        elif self._recordings > MOST_CHANGES:
+            self.forget_recording("it keeps changing")
+        else:
+            self._record(lambda: NativeStep(self))
+
+    def record_graphs(self, cache: PagedCache, most_rows: int) -> None:
+        self._record(lambda: StepGraphs(self, cache, most_rows))
 
     def forget_recording(self, reason: str) -> None:
-        self._native, self.reason_for_python = (None, None), reason
+        self._recorded, self.reason_for_python = (None, None), reason
+
+    def _record(self, make: Callable[[], Any]) -> None:
+        snapshot, recording = Snapshot(original_of(self.net), copies_weights=not self.way), None
+        try:
+            if obstacle := snapshot.obstacle or "it has a hook" * has_hooks(self.net):
+                raise UnsupportedError(obstacle)
+            recording, self.reason_for_python = make(), ""
+        except Exception as error:  # Each architecture has its own way to refuse a recording.
+            self.reason_for_python = reason_for(error)
+        self._recorded = snapshot, recording
 
     def step(self, cache: PagedCache, runs: Sequence[Run], wanted: Sequence[bool]) -> torch.Tensor:
         """The logits after the last token of each run that is `wanted`."""
-        snapshot, native = self._native
+        snapshot, recording = self._recorded
         # A look at every weight would cost a tenth of a step, so it is made as a row starts.
-        if (
-            snapshot
-            and any(run.tokens[1:] or not run.first for run in runs)
-            and not snapshot.holds()
-        ):
-            self.record()
-            native = self._native[1]
-        if native:
-            logits: torch.Tensor = native(cache, runs, wanted)
-            return logits
-        step = Step(self.settings, self.source_marker, cache, runs, wanted, self.gathers)
+        has_new_row = any(run.tokens[1:] or not run.first for run in runs)
+        if snapshot and has_new_row and not snapshot.holds():
+            self.record_natively()  # Graphs are not recorded again while requests wait.
+            recording = self._recorded[1]
+        logits = recording(cache, runs, wanted) if recording else None
+        return self.python_step(cache, runs, wanted) if logits is None else logits
+
+    def python_step(
+        self, cache: PagedCache, runs: Sequence[Run], wanted: Sequence[bool]
+    ) -> torch.Tensor:
+        step = Step(self.settings, cache, self.way, runs, wanted, self.gathers)
+        step.receive(upload(cache.tensor.device, *step.indexes))
+        with for_ragged_shapes(cache.tensor.device):
+            return self.python_logits(step)
+
+    def python_logits(self, step: Step) -> torch.Tensor:
         return self.logits(self._copy, step).float()
 
     def logits(self, net: Any, step: StandIn) -> torch.Tensor:
@@ -134,7 +170,9 @@ class SteppedNetwork:
 
     def _encode(self, source: torch.Tensor) -> torch.Tensor:
         dtype = self.net.dtype if source.is_floating_point() else None
-        encoded: torch.Tensor = self.net.get_encoder()(source.to(self.net.device, dtype))[0]
+        encoded: torch.Tensor = self.net.get_encoder()(
+            source.to(self.net.device, dtype, non_blocking=True)
+        )[0]
         return encoded
 
     def _fill_cache(self, encoded: Any, tokens: int, net: Any = None) -> tuple[Any, Any]:
@@ -154,7 +192,7 @@ class SteppedNetwork:
         layers = range(self.token_shape.layers)
         caches = EncoderDecoderCache(step, Cache(layers=[]))
         caches.is_updated = dict.fromkeys(layers, True)
-        markers = (step.source_marker, step.source_marker)
+        markers = (self.settings.source_marker,) * 2
         pairs = (step.source.gather(n) if self.gathers else markers for n in layers)
         caches.cross_attention_cache.layers = [
             types.SimpleNamespace(keys=keys.contiguous(), values=values.contiguous())

@@ -1,12 +1,13 @@
 """The paged key-value cache as a tensor, and the tokens that a step adds to it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .._networks.native.programs import Layout, Span
+from .._networks.transfers import upload
 
 
 class Run(NamedTuple):
@@ -79,19 +80,3 @@ class PagedCache:
         sourced = runs if runs[0].source_length else ()
         source = [Span(len(r.tokens), 0, r.source_length, r.source_blocks) for r in sourced]
         return Layout(own, source, self.tensor, biases)
-
-
-def upload(device: torch.device, *arrays: Any) -> list[torch.Tensor]:
-    """Sends NumPy arrays to the device in one copy, for which the host does not wait."""
-    if device.type == "cpu":
-        return [torch.from_numpy(each) for each in arrays]
-    ends = np.cumsum([-(-each.nbytes // 16) * 16 for each in arrays]).tolist()
-    parts = [slice(at, at + each.nbytes) for at, each in zip([0, *ends], arrays, strict=False)]
-    staged = torch.empty(ends[-1], dtype=torch.uint8, pin_memory=True)
-    for part, each in zip(parts, arrays, strict=True):
-        staged.numpy()[part] = each.ravel().view(np.uint8)
-    sent = staged.to(device, non_blocking=True)
-    return [
-        sent[part].view(torch.from_numpy(each).dtype).view(each.shape)
-        for part, each in zip(parts, arrays, strict=True)
-    ]

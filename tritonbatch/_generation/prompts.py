@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .._errors import ConfigError, RequestError
+from .._networks.tables import Tables
 from .._tensors.arrays import is_array
 from .chats import ChatTemplate
 from .languages import set_target_language, speech_prompt
@@ -95,7 +96,16 @@ class JobMaker:
         unstated = _UNSTATED_CONTEXT if self.has_encoder else _ENDLESS
         self.context: int = next((each for each in stated if each > 0), unstated)
         self.fits: Callable[[Job, int], bool] = lambda *_: True
-        self._vocabulary = decoder.vocab_size
+        # An id or a position beyond a table would kill a CUDA context.
+        reading = Tables(net.get_encoder() if self.has_encoder else net)
+        writing = Tables(net.get_decoder()) if self.has_encoder else reading
+        self.context = min(self.context, writing.most_tokens)
+        self._vocabulary = min(decoder.vocab_size, writing.vocabulary)
+        self._source_vocabulary = reading.vocabulary if self.has_encoder else self._vocabulary
+        self._most_prompt_tokens = self.context - 1
+        if self.has_encoder:
+            stated_tokens = getattr(net.config, "max_position_embeddings", 4 * _UNSTATED_CONTEXT)
+            self._most_prompt_tokens = min(stated_tokens, reading.most_tokens)
         starts = (
             config.decoder_start_token_id,
             getattr(decoder, "decoder_start_token_id", None),
@@ -178,9 +188,7 @@ class JobMaker:
 
     def _tokens(self, row: Mapping[str, Any]) -> tuple[str, list[int]]:
         """The prompt's own text, if it has one, and its tokens."""
-        most = self.context - 1
-        if self.has_encoder:
-            most = getattr(self.net.config, "max_position_embeddings", 4 * _UNSTATED_CONTEXT)
+        most, vocabulary = self._most_prompt_tokens, self._source_vocabulary
         name = "input_ids" if "input_ids" in row else "text_input"
         name = "messages" if row.get("messages") else name
         value, text = row.get(name, ""), ""
@@ -199,8 +207,8 @@ class JobMaker:
         if not 0 < len(ids) <= most:
             found = f"has {len(ids)} tokens" if ids else "is empty"
             raise RequestError(f"input '{name}' {found}, expected 1 to {most} tokens")
-        if not all(type(each) is int and 0 <= each < self._vocabulary for each in ids):
-            raise RequestError(f"input '{name}' has a token id outside 0 to {self._vocabulary - 1}")
+        if not all(type(each) is int and 0 <= each < vocabulary for each in ids):
+            raise RequestError(f"input '{name}' has a token id outside 0 to {vocabulary - 1}")
         return text, ids
 
     def _encode(self, name: str, text: str, **options: bool) -> list[int]:

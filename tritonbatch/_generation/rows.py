@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .blocks import BLOCK, Prefix
+from .blocks import Prefix
 from .prompts import Job
 from .sampling import Sampler
 from .search import BeamSearch
@@ -61,10 +61,11 @@ class Row:
         """Whether it is to send a response now."""
         return bool(self.finish_reason or (self.job.streams and self.unsent_tokens))
 
-    @property
-    def shared_length(self) -> int:
+    def shared_length(self, block_size: int) -> int:
         """The tokens in the whole blocks that all beams have in common, which one computes."""
-        return min(len(os.path.commonprefix(self.beams)), self.length - 1) // BLOCK * BLOCK
+        return (
+            min(len(os.path.commonprefix(self.beams)), self.length - 1) // block_size * block_size
+        )
 
     @property
     def sampler(self) -> Sampler | None:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from .cache_plan import CachePlan
 from .own_cache import OwnCache
 from .paged import PagedCache, Run
 from .rows import Row
 from .sampling import NOT_FINITE, choose
-from .self_check import CachePlan
 
 
 class Runner:
@@ -51,7 +51,11 @@ class Runner:
                 cache.write(row.source_block_table, keys, values)
                 row.cached_source_length = keys.shape[1]
             # The first beam alone computes the blocks that all beams share.
-            shared = row.shared_length if row.beams[1:] and row.computed + 1 < row.length else 0
+            shared = (
+                row.shared_length(cache.block_size)
+                if row.beams[1:] and row.computed + 1 < row.length
+                else 0
+            )
             for number, (beam, table) in enumerate(zip(row.beams, row.block_tables, strict=True)):
                 first = max(row.computed, shared if number else 0)
                 if first < end:

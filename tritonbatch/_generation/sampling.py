@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from .paged import upload
+from .._networks.transfers import upload
 from .prompts import Job
 
 # `choose` does the work of these for all rows at once. A row with any other runs its own list.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .paged import upload
+from .._networks.transfers import upload
 from .prompts import Job
 from .sampling import Sampler
 

@@ -2,24 +2,23 @@
 
 import contextlib
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationMixin
 
 from .._errors import ConfigError
-from .._log import log
 from .._networks.comparing import is_close
 from .._networks.copies import trial
 from .._networks.errors import UnsupportedError, reason_for
 from .._networks.modes import switched_on
 from .._networks.native.projection import projections_in
 from .._networks.samples import find_sample
+from .._networks.tables import guessing
 from .._networks.unpad.rotary import shared_length
 from .._networks.unpad.self_check import trial_ids
 from .._networks.unpad.watching import Watcher
-from .blocks import BLOCK, blocks_for
+from .cache_plan import CachePlan
 from .network import SteppedNetwork
 from .own_cache import OwnCache
 from .paged import PagedCache, Run
@@ -31,79 +30,21 @@ _TRIAL_LENGTHS, _TRIAL_TOKENS = (19, 5), 4
 _LEAST_LONG_ROW = 600
 
 
-@dataclass
-class CachePlan:
-    """Where a network's rows keep their keys and values, and how much memory those take.
+def plan_cache(served: Any, jobs: JobMaker, budget: int) -> tuple[CachePlan, str]:
+    """The plan and, if it has no paged cache, the reason.
 
-    Attributes:
-        network: It computes on our paged cache. With None, every row uses the network's own.
-        longest_paged: A longer row would rescale the positions of the others, and so goes apart.
-        fixed_source_length: The positions that an encoder makes of any sound or image.
+    `served` is the network as the author gave it, whose `generate()` is the measure. Both sides
+    multiply with the same weights, so that a lower precision hides no fault.
     """
-
-    network: SteppedNetwork | None = None
-    longest_paged: int = 0
-    fixed_source_length: int = 0
-    block_bytes: int = 0
-    own_fixed_bytes: int = 0
-    own_token_bytes: int = 0
-
-    def is_paged(self, row: Row) -> bool:
-        return row.length <= self.longest_paged
-
-    def first_tokens(self, row: Row) -> int:
-        """The tokens that the network's own cache takes in at once."""
-        return min(max(len(row.job.prompt), self.longest_paged), row.length)
-
-    def source_length(self, job: Job) -> int:
-        if job.source is None:
-            return 0
-        return self.fixed_source_length if job.source.is_floating_point() else job.input_tokens
-
-    def own_bytes(self, job: Job, length: int) -> int:
-        tokens = length + self.source_length(job)
-        return job.beams * (self.own_fixed_bytes + self.own_token_bytes * tokens)
-
-    def most_bytes(self, job: Job, new_tokens: int) -> int:
-        """The most that the job can take with so many new tokens."""
-        length = len(job.prompt) + new_tokens
-        shared = (len(job.prompt) - 1) // BLOCK
-        # A beam may hold one more block for a moment, while it copies its last.
-        own = blocks_for(min(length, self.longest_paged)) - shared + (job.beams > 1)
-        blocks = shared + job.beams * own + blocks_for(self.source_length(job))
-        apart = self.own_bytes(job, length) if length > self.longest_paged else 0
-        return max(blocks * self.block_bytes, apart)
-
-    def new_cache(self, budget: int) -> PagedCache | None:
-        if not self.network:
-            return None
-        return PagedCache(self.network.token_shape, budget // self.block_bytes, BLOCK)
-
-
-def plan_cache(served: Any, jobs: JobMaker, budget: int) -> CachePlan:
-    """`served` is the network as the author gave it, whose `generate()` is the measure. Both
-    sides multiply with the same weights, so that a lower precision hides no fault."""
-    name = f"tb.Generator: {type(served).__name__}"
-    with trial(served):
-        try:
-            check = _SelfCheck(served, jobs, budget)
-            plan, problem = check.find_plan()
-        except Exception as error:
-            cause = reason_for(error)
-            raise ConfigError(
-                f"{name} cannot be served step by step, because {cause}. To serve it one request "
-                "at a time, call its generate() in the predict of a tb.Model"
-            ) from error
-    if plan.network:
-        size = plan.block_bytes // BLOCK
-        reason = plan.network.reason_for_python
-        steps, how = (
-            ("steps", f"; they run in Python, because {reason}") if reason else ("native steps", "")
-        )
-        log.info(f"{name} takes {steps}, with {size} bytes of cache for each token{how}")
-    else:
-        log.info(f"{name} steps each row by itself, with its own cache, because {problem}")
-    return plan
+    try:
+        with trial(served), guessing(served):
+            return _SelfCheck(served, jobs, budget).find_plan()
+    except Exception as error:
+        raise ConfigError(
+            f"tb.Generator: {type(served).__name__} cannot be served step by step, because "
+            f"{reason_for(error)}. To serve it one request at a time, call its generate() in the "
+            "predict of a tb.Model"
+        ) from error
 
 
 class _SelfCheck:
@@ -116,8 +57,8 @@ class _SelfCheck:
             self._texts, self._logits = zip(*map(self._generate, self._jobs), strict=True)
 
     def find_plan(self) -> tuple[CachePlan, str]:
-        """The plan and, if it has no paged cache, the reason."""
-        net, context, plan, problem = self._net, self._maker.context, CachePlan(), ""
+        net, context, problem = self._net, self._maker.context, ""
+        plan = CachePlan(budget=self._budget)
         for gathers in (False, True) if self._maker.has_encoder else (False,):
             try:
                 longest = context if self._maker.has_encoder else min(shared_length(net), context)
@@ -128,24 +69,29 @@ class _SelfCheck:
                 problem = problem or reason_for(error)
             else:
                 plan.network, plan.longest_paged = network, longest
-                plan.block_bytes = BLOCK * network.token_shape.bytes
+                plan.block_size = network.block_size
+                plan.block_bytes = network.block_size * network.token_shape.bytes
                 break
         if plan.longest_paged < context:
             self._compare_own_cache(plan)
         return plan, problem
 
     def _compare(self, network: SteppedNetwork) -> int:
-        """Tries the native steps, and else those in Python. Returns the encoder's output length."""
-        network.record()
+        """Leaves the network with the fastest way that is right. Returns the length of the
+        encoder's output."""
+        network.record_natively()
+        ways = network.ways()
         while True:
+            network.way, network.block_size = ways[0]
             try:
                 source_length = self._compare_steps(network)
                 self._compare_a_long_row(network)
                 return source_length
             except Exception as error:
-                if network.reason_for_python:
+                if not network.reason_for_python:
+                    network.forget_recording(f"natively {reason_for(error)}")
+                elif not (ways := ways[1:]):
                     raise
-                network.forget_recording(f"natively {reason_for(error)}")
 
     def _trial_jobs(self) -> list[Job]:
         net, jobs = self._net, self._maker
@@ -197,7 +143,7 @@ class _SelfCheck:
             raise UnsupportedError(f"its logits differ from those of generate() {how}")
 
     def _new_cache(self, network: SteppedNetwork, blocks: int) -> PagedCache:
-        cache = PagedCache(network.token_shape, blocks, BLOCK)
+        cache = PagedCache(network.token_shape, blocks, network.block_size)
         cache.tensor.fill_(math.nan)
         return cache
 
@@ -207,7 +153,7 @@ class _SelfCheck:
         jobs, texts = self._jobs, [each[:-1] for each in self._texts]
         keys = [network.source_keys(job.source) for job in jobs if job.source is not None]
         lengths = [each[0].shape[1] for each in keys] or [0, 0]
-        each = blocks_for(max(*lengths, *map(len, texts)))
+        each = -(-max(*lengths, *map(len, texts)) // network.block_size)
         blocks = torch.arange(4 * each).view(each, 4).T.tolist()  # No two of a row are neighbours.
         cache = self._new_cache(network, 4 * each)
         for row, source_keys in enumerate(keys):
@@ -237,23 +183,29 @@ class _SelfCheck:
     def _compare_a_long_row(self, network: SteppedNetwork) -> None:
         """A window, or a scale that grows with the position, shows only far into a row. Computing
         such a row would take long, so both caches are filled with the same made-up keys."""
-        net, longest = self._net, network.longest_row
+        net, longest, block_size = self._net, network.longest_row, network.block_size
         layers, heads, size, dtype, device = network.token_shape
         if self._maker.has_encoder:
             return
         reaches = _stated_numbers(net.config, "window", "chunk_size", "floor_scale")
         fitting = self._budget // network.token_shape.bytes
-        length = max([_LEAST_LONG_ROW, *(each + 2 * BLOCK for each in reaches if each < longest)])
-        blocks = (min(length, longest, fitting) - 1) // BLOCK
+        length = max(
+            [_LEAST_LONG_ROW, *(each + 2 * block_size for each in reaches if each < longest)]
+        )
+        blocks = (min(length, longest, fitting) - 1) // block_size
         if blocks < 2:
             return
         # The first block has far larger values than the one that repeats, so a window shows.
         cache, table = self._new_cache(network, 3), [0, *[1] * (blocks - 1), 2]
-        made_up = torch.randn(2, 2 * BLOCK, heads, size, generator=torch.Generator().manual_seed(0))
-        made_up[1, :BLOCK] *= blocks
+        made_up = torch.randn(
+            2, 2 * block_size, heads, size, generator=torch.Generator().manual_seed(0)
+        )
+        made_up[1, :block_size] *= blocks
         made_up = made_up.to(device, dtype)
         cache.write([0, 1], *made_up[:, None].expand(-1, layers, -1, -1, -1))
-        places = torch.tensor([block * BLOCK + n for block in table[:-1] for n in range(BLOCK)])
+        places = torch.tensor(
+            [block * block_size + n for block in table[:-1] for n in range(block_size)]
+        )
         own, keys_and_values = DynamicCache(config=net.config), made_up[:, places].transpose(1, 2)
         for layer in range(layers):
             own.update(*keys_and_values[:, None], layer)

@@ -15,9 +15,9 @@ from .._networks.errors import UnsupportedError
 from .._networks.native import programs
 from .._networks.native.programs import Attention, Reach
 from .._networks.own_attention import AttentionCall
-from .attention import PaddedAttention
+from .attention import block_tables
 from .masks import reach_of
-from .paged import PagedCache, Run, upload
+from .paged import PagedCache, Run
 
 
 class AttentionSettings:
@@ -25,9 +25,11 @@ class AttentionSettings:
 
     Attributes:
         biases: For each layer of a network with relative positions, that of its last position.
+        source_marker: It stands for the encoder's keys.
     """
 
-    def __init__(self, context: int) -> None:
+    def __init__(self, context: int, device: torch.device) -> None:
+        self.source_marker = torch.zeros(1, 1, 1, 1, device=device)
         self.biases: list[torch.Tensor] = []
         self._context = context
         self._reaches: dict[int, Reach] = {}
@@ -38,7 +40,9 @@ class AttentionSettings:
             return Attention(call.scale, Reach(), call.softcap, layer)
         if layer not in self._reaches:
             if call.mask not in self._by_rule:
-                self._by_rule[call.mask] = reach_of(call.mask, self._context)
+                self._by_rule[call.mask] = reach_of(
+                    call.mask, self._context, self.source_marker.device
+                )
             self._reaches[layer] = self._by_rule[call.mask]
         bias = layer if self.biases else -1
         return Attention(call.scale, self._reaches[layer], call.softcap, layer, bias)
@@ -49,15 +53,14 @@ class StandIn(Cache):  # type: ignore[misc]
 
     Attributes:
         ids: `[tokens, 1]`, as are the `positions`.
-        source_marker: It stands for the encoder's keys.
     """
 
     ids: torch.Tensor
     positions: torch.Tensor
 
-    def __init__(self, settings: AttentionSettings, source_marker: torch.Tensor) -> None:
+    def __init__(self, settings: AttentionSettings) -> None:
         super().__init__(layers=[])
-        self.source_marker, self._settings = source_marker, settings
+        self._settings = settings
         self._layer, self._is_updated = 0, False
 
     def update(self, *given: Any, **_: Any) -> Any:
@@ -75,7 +78,7 @@ class StandIn(Cache):  # type: ignore[misc]
         return 1, 0
 
     def attend(self, call: AttentionCall) -> torch.Tensor:
-        is_to_source = call.key is self.source_marker
+        is_to_source = call.key is self._settings.source_marker
         if not (is_to_source or self._is_updated):
             raise UnsupportedError("some of its layers share their keys")
         self._is_updated = False
@@ -94,43 +97,60 @@ class StandIn(Cache):  # type: ignore[misc]
 
 
 class Step(StandIn):
-    """
+    """It is ready once `receive` has its `indexes` as tensors.
+
     Args:
+        way: The class of its attention. With None, that is the library's own kernel.
         wanted: For each run, whether the logits after its last token are.
         gathers: For a network that does its own attention, and so needs the real keys.
+        capacity: For a CUDA graph, that of its attention.
     """
 
     def __init__(
         self,
         settings: AttentionSettings,
-        source_marker: torch.Tensor,
         cache: PagedCache,
+        way: Any,
         runs: Sequence[Run],
         wanted: Sequence[bool],
-        gathers: bool,
+        gathers: bool = False,
+        capacity: int = 0,
     ) -> None:
-        super().__init__(settings, source_marker)
+        super().__init__(settings)
         self._cache, self._gathers = cache, gathers
         self._layout = layout = cache.layout(runs, settings.biases)
-        self._uses_host_kernels = cache.uses_host_kernels and not gathers
-        self.own, self.source = (PaddedAttention(cache, each) for each in layout[:2])
-        ids, positions, last_tokens = token_indexes(runs, wanted)
-        numbers, offsets = np.divmod(positions, cache.block_size)
-        parts = np.split(numbers, np.cumsum([len(run.tokens) for run in runs])[:-1])
-        blocks = np.concatenate([np.array(r.blocks)[n] for r, n in zip(runs, parts, strict=True)])
-        own, source = (
-            [] if self._uses_host_kernels else each.indexes() for each in (self.own, self.source)
+        self.own: Any
+        self.source: Any
+        self.own, self.source = (
+            way(cache, each, capacity) if way and each else None for each in layout[:2]
         )
-        arrays = (ids[:, None], positions[:, None], last_tokens, blocks, offsets, *own, *source)
-        self.ids, self.positions, self._last_tokens, *rest = upload(cache.tensor.device, *arrays)
-        self._slot_mapping, rest = tuple(rest[:2]), rest[2:]
-        if not self._uses_host_kernels:
-            self.own.receive(rest[: len(own)])
-            self.source.receive(rest[len(own) :])
+        ids, positions, last_tokens = token_indexes(runs, wanted)
+        rows = np.repeat(np.arange(len(runs)), [len(run.tokens) for run in runs])
+        numbers, offsets = np.divmod(positions, cache.block_size)
+        blocks = block_tables(layout.spans)[rows, numbers]
+        own, source = (each.indexes() if each else [] for each in (self.own, self.source))
+        self.indexes = [
+            ids[:, None],
+            positions[:, None],
+            last_tokens,
+            blocks,
+            offsets,
+            *own,
+            *source,
+        ]
+        self._own_count = len(own)
+
+    def receive(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.ids, self.positions, self._last_tokens, blocks, offsets, *rest = tensors
+        self._slot_mapping = blocks, offsets
+        if self.own:
+            self.own.receive(rest[: self._own_count])
+        if self.source:
+            self.source.receive(rest[self._own_count :])
 
     def update(self, *given: Any, **_: Any) -> Any:
         keys, values = super().update(*given)
-        if not self._gathers:
+        if not (self._gathers and self.own):
             return keys, values
         self._store(keys[:, :, 0], values[:, :, 0])
         return tuple(each.contiguous() for each in self.own.gather(self._layer))
@@ -140,12 +160,14 @@ class Step(StandIn):
 
     def _attend(self, attention: Attention, *parts: torch.Tensor) -> torch.Tensor:
         query, *new = (each[:, :, 0] for each in parts)
-        if self._uses_host_kernels:
+        if not self.own:
             return programs.attend(attention, self._layout, query, *new)[:, None]
         if new:
             self._store(*new)
         bias = None if attention.bias < 0 else self._settings.biases[attention.bias]
-        return (self.own if new else self.source).attend(attention, query, bias)[:, None]
+        way: Any = self.own if new else self.source
+        mixed: torch.Tensor = way.attend(attention, query, bias)
+        return mixed[:, None]
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         self._cache.keys[self._layer].index_put_(self._slot_mapping, keys)

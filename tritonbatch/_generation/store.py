@@ -8,10 +8,10 @@ from .._engine.records import Outputs, Reply
 from .._errors import Failure
 from .._schedule.records import Rows
 from .._tensors.batch import Batch
-from .blocks import BLOCK, BlockPool, Key, Prefix, blocks_for
+from .blocks import BlockPool, Key, Prefix
+from .cache_plan import CachePlan
 from .paged import PagedCache
 from .rows import Row
-from .self_check import CachePlan
 
 _EVERYONE = "everyone"
 
@@ -28,7 +28,8 @@ class KeyValueStore:
     def __init__(self, plan: CachePlan, cache: PagedCache | None, engine: Engine) -> None:
         self._plan, self._cache, self._options = plan, cache, engine.signature.options
         self._device, self._stats = engine.device, engine.stats
-        self._blocks = BlockPool(cache.tensor.shape[2] if cache else 0)
+        self._blocks = BlockPool(plan.budget // plan.block_bytes if cache else 0)
+        self._block_size = plan.block_size
         self._own_cache_bytes = 0  # Those of the rows that use the network's own cache.
 
     @property
@@ -37,7 +38,7 @@ class KeyValueStore:
         return lent * self._plan.block_bytes + self._own_cache_bytes
 
     def free_bytes(self) -> float:
-        return self._options.max_state_bytes - self.used_bytes
+        return self._plan.budget - self.used_bytes
 
     def start(self, rows: Rows) -> None:
         row: Row = rows.inputs["row"].item()
@@ -61,11 +62,11 @@ class KeyValueStore:
             needed = max(plan.own_bytes(row.job, row.length) - rows.slot.state_bytes, 0)
             return tokens + source, least + source, needed, rows.slot.state_bytes, None
         prefixes = self._known_prefixes(row) if row.length - row.computed > 1 else row.prefixes
-        computed = max(row.computed, len(prefixes) * BLOCK)
+        computed = max(row.computed, len(prefixes) * self._block_size)
         tokens, least = beams * max(row.length - computed, 1), beams
         if row.source is not None and not row.cached_source_length:
             tokens = least = tokens + plan.source_length(row.job)  # An encoder runs in one piece.
-        has_block_to_share = beams == 1 and row.length > (len(prefixes) + 1) * BLOCK
+        has_block_to_share = beams == 1 and row.length > (len(prefixes) + 1) * self._block_size
         shared = (
             self._key(row, prefixes) if has_block_to_share and row.cache_scope is not None else None
         )
@@ -142,23 +143,29 @@ class KeyValueStore:
         """At most so many more blocks hold all the row's tokens."""
         if row.allotted_tokens >= row.length:
             return 0
-        beams, blocks = len(row.beams), blocks_for(row.length)
+        beams, blocks = len(row.beams), self._plan.blocks_for(row.length)
         if row.block_tables:
             # A beam that shares its last block with another must copy it before it writes.
             return beams if beams > 1 else blocks - len(row.block_tables[0])
-        shared = row.shared_length // BLOCK
-        return shared + beams * (blocks - shared) + blocks_for(self._plan.source_length(row.job))
+        shared = row.shared_length(self._block_size) // self._block_size
+        return (
+            shared
+            + beams * (blocks - shared)
+            + self._plan.blocks_for(self._plan.source_length(row.job))
+        )
 
     def _extend(self, row: Row) -> None:
         pool, first_table = self._blocks, row.block_tables[0]
-        shared = row.shared_length // BLOCK if row.beams[1:] else 0
+        shared = row.shared_length(self._block_size) // self._block_size if row.beams[1:] else 0
         for table in row.block_tables:
-            if table and row.computed % BLOCK and pool.users[table[-1]] > 1:
+            if table and row.computed % self._block_size and pool.users[table[-1]] > 1:
                 self._copy_last_block(table)
-            while len(table) < blocks_for(row.length):
+            while len(table) < self._plan.blocks_for(row.length):
                 is_shared = table is not first_table and len(table) < shared
                 table.append(pool.share(first_table[len(table)]) if is_shared else pool.take())
-        missing = blocks_for(self._plan.source_length(row.job)) - len(row.source_block_table)
+        missing = self._plan.blocks_for(self._plan.source_length(row.job)) - len(
+            row.source_block_table
+        )
         row.source_block_table += [pool.take() for _ in range(missing)]
         row.allotted_tokens = row.length
 
@@ -173,16 +180,20 @@ class KeyValueStore:
 
     def _key(self, row: Row, prefixes: list[Prefix]) -> Key:
         """That of the row's block after these. The author's own text is no client's secret."""
-        end = (len(prefixes) + 1) * BLOCK
+        end = (len(prefixes) + 1) * self._block_size
         scope = _EVERYONE if end <= row.job.public_tokens else row.cache_scope
-        return prefixes[-1] if prefixes else None, scope, tuple(row.beams[0][end - BLOCK : end])
+        return (
+            prefixes[-1] if prefixes else None,
+            scope,
+            tuple(row.beams[0][end - self._block_size : end]),
+        )
 
     def _known_prefixes(self, row: Row) -> list[Prefix]:
         """The row's prefixes, with those that other rows have computed since. The last token is
         always left, since its logits are needed."""
         prefixes = list(row.prefixes)
         may_share = row.cache_scope is not None and len(row.beams) == 1
-        while may_share and (len(prefixes) + 1) * BLOCK < row.length:
+        while may_share and (len(prefixes) + 1) * self._block_size < row.length:
             if not (prefix := self._blocks.find(self._key(row, prefixes))):
                 break
             prefixes.append(prefix)
@@ -192,14 +203,14 @@ class KeyValueStore:
         if row.length - row.computed > 1:
             for prefix in self._known_prefixes(row)[len(row.prefixes) :]:
                 self._adopt(row, prefix)
-            skipped = max(len(row.prefixes) * BLOCK - row.computed, 0)
+            skipped = max(len(row.prefixes) * self._block_size - row.computed, 0)
             row.computed += skipped
             self._stats.cached_tokens += skipped
 
     def _publish(self, row: Row) -> None:
         """Makes the row's full blocks known, as long as it has only one beam's."""
         may_share = row.cache_scope is not None and len(row.block_tables) == 1
-        while may_share and (len(row.prefixes) + 1) * BLOCK <= row.computed:
+        while may_share and (len(row.prefixes) + 1) * self._block_size <= row.computed:
             key, block = self._key(row, row.prefixes), row.block_tables[0][len(row.prefixes)]
             outlives_request = not isinstance(key[1], int)
             self._adopt(row, self._blocks.publish(key, block, outlives_request))

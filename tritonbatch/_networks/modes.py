@@ -4,6 +4,7 @@ to a thread, since the network's own code stands between the caller and the oper
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 
 class _Modes(threading.local):
@@ -12,6 +13,10 @@ class _Modes(threading.local):
     checking = False  # Whether the network that runs is a copy made for a check.
     exact = False  # Whether `tb.optimized` is to ignore its dtype, for a comparison.
     dtypes: list[str] | None = None  # Gathers those that `tb.optimized` is given.
+    capturing = (
+        False  # Whether a CUDA graph is being recorded, which compiled code must stay out of.
+    )
+    lowered: Any = None  # Gives a weight in half precision, while a network runs in that.
     stepping = False  # Whether a generator is loading, which checks its network by itself.
     in_region = False  # Whether what torch compiles now is one of the library's own regions.
     warming_up = False  # Whether a network may compile for the inputs that it now gets.

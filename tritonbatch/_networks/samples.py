@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from .comparing import is_close
+from .tables import guessing
 
 _TEXT_LENGTHS = (27, 14, 9, 9, 2)
 _IMAGE_SIDES = (224, 32, 28, 64, 128, 256, 299, 384)
@@ -37,6 +38,9 @@ class Sample:
         """The sample on the device, and in the type, that the network now has."""
         weight = next(net.parameters())
         return self.changed(lambda x: x.to(weight if x.is_floating_point() else weight.device))
+
+    def repeated(self, count: int) -> "Sample":
+        return self.changed(lambda each: torch.cat([each] * count))
 
     def first_row(self) -> "Sample":
         return self.changed(lambda each: each[:1])
@@ -64,7 +68,8 @@ class Sample:
 
 def find_sample(net: nn.Module) -> tuple[Sample, Any] | None:
     """An input that the network accepts, with its output."""
-    with contextlib.suppress(Exception):  # The network cannot even be asked about its input.
+    # The network may raise even when it is asked about its input.
+    with contextlib.suppress(Exception), guessing(net):
         for sample in _guesses(net):
             with contextlib.suppress(Exception):  # The guess was wrong.
                 output = sample.run(net)

@@ -36,8 +36,8 @@ def twin_of(module: Any, operator: Operator | None, parts: dict[str, Any]) -> An
     return twin
 
 
-def twin_tree(net: nn.Module, operators: Mapping[nn.Module, Operator]) -> Any:
-    """A twin of the network, in which each of these modules runs by its operator."""
+def twin_tree(net: nn.Module, operators: Mapping[nn.Module, Operator | None]) -> Any:
+    """A twin of the network, in which each of these modules is a twin with its operator."""
     parts = {
         name: twin_tree(child, operators)
         for name, child in net._modules.items()
@@ -229,6 +229,8 @@ class Twin:
         children = self.__dict__["_modules"]
         if name in children:
             return self._tb_part(name, children[name])
+        if modes.lowered and (weight := self.__dict__["_parameters"].get(name)) is not None:
+            return modes.lowered(weight)
         if type(self).__bases__[1] is not type(self._tb_original):  # It has been parametrized.
             return getattr(self._tb_original, name)
         return super().__getattr__(name)  # type: ignore[misc]

@@ -76,7 +76,7 @@ _RULES = {
         "a key that predict returns", lambda v: v is None or (isinstance(v, str) and v != ""), str
     ),
     "max_steps": _COUNT,
-    "max_state_bytes": _COUNT,
+    "max_state_bytes": _or_none(_COUNT),
     "prefix_cache": _or_none(_SWITCH),
     "instance_threads": _or_none(_THREADS),
     "torch_threads": _or_none(_THREADS),
@@ -115,6 +115,7 @@ class Options:
         until: A row takes further steps until `predict` returns true for it under this key.
         max_steps: The most steps that a row takes.
         max_state_bytes: The memory for state. Beyond it, rows wait and new sequences are refused.
+            The default is 1 GiB, and for a generator on a GPU half of the free memory.
         prefix_cache: True lets all clients of a `tb.Generator` share the prefixes of their
             prompts, and False shares none. By default, only one request or one `cache_salt` does.
         instance_threads: The threads of torch, BLAS, OpenMP and ONNX Runtime in each instance.
@@ -142,10 +143,14 @@ class Options:
     max_fan_out: int = 4096
     until: str | None = None
     max_steps: int = 1024
-    max_state_bytes: int = 1 << 30
+    max_state_bytes: int | None = None
     torch_threads: int | None = None
     prefix_cache: bool | None = None
     instance_threads: int | None = None
+
+    @property
+    def state_budget(self) -> int:
+        return self.max_state_bytes or 1 << 30
 
     def __post_init__(self) -> None:
         for name in ("group_by", "allowed_rows", "allowed_lengths"):

@@ -49,7 +49,7 @@ class PaddedStore:
 
     def __init__(self, signature: Signature, device: Device) -> None:
         self._fields, self._device = signature.state, device
-        self.used_bytes, self._budget = 0, signature.options.max_state_bytes
+        self.used_bytes, self._budget = 0, signature.options.state_budget
         self._promised: dict[Rows, float] = {}  # What the steps that are under way may add.
         self._keeps_finished = bool(signature.config.sequences)
         self._longest = max(signature.options.allowed_lengths, default=math.inf)

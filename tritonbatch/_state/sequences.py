@@ -118,7 +118,7 @@ class Sequences:
     def _begin(self, request: Request, now: float) -> Failure | None:
         """Starts or finds the request's sequence, or says why that cannot be done."""
         assert request.sequence
-        name, most = request.sequence.id, self._options.max_state_bytes
+        name, most = request.sequence.id, self._options.state_budget
         if request.sequence.starts:
             self._forget(name)
             if self.state_bytes >= most:

@@ -181,8 +181,8 @@ class CudaDevice(TorchDevice):
             # Waiting for the mark before the latest leaves the GPU enough work never to idle.
             if next(layers) % _LAYERS_PER_MARK == 0:
                 marks.append(self._channel.mark())
-                if len(marks) > 1:
-                    marks.popleft().synchronize()
+                if len(marks) > 1 and not (older := marks.popleft()).query():
+                    older.synchronize()
 
         return keep_pace
 

@@ -52,6 +52,14 @@ def warm_up(engine: Engine, hooks: Hooks) -> None:
         engine.log.info(f"warmed up on {count} shapes in {time.monotonic() - started:.0f} s")
 
 
+def require_a_living_device(engine: Engine) -> None:
+    """A load may catch the error that has killed the CUDA context, and every request would fail."""
+    try:
+        engine.device.settle()
+    except RuntimeError as error:
+        raise ConfigError(f"loading the model has killed the CUDA context: {error}") from error
+
+
 def compiled_parts(hooks: Hooks) -> list[Any]:
     """What `torch.compile` and `tb.optimized(compile=True)` have made, within `predict`'s reach."""
     if "torch._dynamo" not in sys.modules:

@@ -66,7 +66,8 @@ def _mean(x: Value, axes: Sequence[int], keepdim: bool = False) -> Value:
 
 def _rms_norm(x: Value, shape: Sequence[int], weight: Any = None, eps: Any = None) -> Value:
     eps = np.finfo(np.float32).eps if eps is None else eps
-    x = x * (_mean(x * x, range(-len(shape), 0), True) + eps).apply(Operator.RSQRT)
+    scale: Value = _mean(x * x, range(-len(shape), 0), True) + eps
+    x = x * scale.apply(Operator.RSQRT)
     return x if weight is None else x.apply(Operator.MULTIPLY, weight)
 
 
@@ -74,7 +75,7 @@ def _layer_norm(
     x: Value, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Value:
     x = _rms_norm(x - _mean(x, range(-len(shape), 0), True), shape, weight, eps)
-    return x if bias is None else x + bias
+    return x if bias is None else x.apply(Operator.ADD, bias)
 
 
 def _power(x: Value, exponent: Any) -> Value:

@@ -112,6 +112,10 @@ class Program:
         self.stages = _layers.Program(instruction_set, constants, widths)
         self._result_width = widths[-1]
 
+    def takes(self, spans: Sequence[Span]) -> bool:
+        """Unlike a CUDA graph, it takes any number of tokens."""
+        return True
+
     def run(
         self,
         inputs: Sequence[torch.Tensor],

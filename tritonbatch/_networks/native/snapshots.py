@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..copies import LIBRARIES
@@ -18,12 +19,17 @@ MOST_CHANGES = 8
 
 class Snapshot:
     """
+    Args:
+        copies_weights: Whether the recording holds copies of the weights. If it reads the weights
+            themselves, only their places matter.
+
     Attributes:
-        obstacle: Why a program could not stand in for the module, or "" if it could. Code of the
+        obstacle: Why a recording could not stand in for the module, or "" if it could. Code of the
             user's may have effects, or read what no snapshot sees, so it has to run each time.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, copies_weights: bool = True) -> None:
+        self._stamp: Any = stamp if copies_weights else torch.Tensor.data_ptr
         self._modules = list(module.modules())
         self.obstacle = next(_obstacles(self._modules), "")
         # A rotary table may rebuild itself for each call, always from the same settings.
@@ -36,13 +42,13 @@ class Snapshot:
         self._views = [each.values() for each in tables]
         self._weights = [each for table in weights for each in table.values() if each is not None]
         self._kinds: list[Any] = list(set(map(type, self._modules)))
-        self._values, self._stamps = self._read(), list(map(stamp, self._weights))
+        self._values, self._stamps = self._read(), list(map(self._stamp, self._weights))
 
     def holds(self) -> bool:
         values = self._read()
         if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
             return False
-        return list(map(stamp, self._weights)) == self._stamps
+        return list(map(self._stamp, self._weights)) == self._stamps
 
     def _read(self) -> list[Any]:
         code = (kind.forward for kind in self._kinds)

@@ -22,7 +22,8 @@ from .rebuilding import Builder, Candidate, Recipe
 Module = TypeVar("Module", bound=nn.Module)
 
 _PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
-_RACE_SECONDS, _REPEATS = 0.8, 3
+_RACE_SECONDS = 0.8
+_GPU_REPEATS = 32  # So many copies of the sample make a batch of a size that is usual on a GPU.
 _KERNELS = (Kernel.TORCH, Kernel.ONEDNN, Kernel.OWN)
 # What to give up, one after another, while a candidate fails or differs. The user's wishes go last.
 _RETREAT: tuple[dict[str, Any], ...] = (
@@ -74,6 +75,10 @@ def optimized(
 
     # A generator checks its steps by itself, and has no use for the forms of a whole batch.
     is_stepped = modes.stepping and hasattr(net, "generate")
+    if is_stepped and dtype and any(each.is_cuda for each in net.parameters()):
+        for weight in (each for each in net.parameters() if each.is_floating_point()):
+            weight.data = weight.data.to(_PRECISIONS[dtype])  # A generator holds its weights once.
+        dtype = None
     search = _Search(net, tries_it=not is_stepped)
     candidate = search.fastest(_PRECISIONS[dtype], compile and not is_stepped)
     if not is_stepped:
@@ -82,6 +87,8 @@ def optimized(
             each.verdicts.report(each.verdicts.method({}))
     for warning in search.warnings:
         log.warning(f"{name} {warning}")
+    if any(each.is_cuda for each in net.parameters()):
+        torch.cuda.synchronize()  # It raises if a trial has killed the context after all.
     twin: Module = candidate.net
     if candidate.regions:
         candidate.net._tb_warm_up = _WarmUp(candidate, search.sample)
@@ -114,7 +121,13 @@ class _Search:
         if precision == torch.float16 and self._device.type == "cpu":
             self.warnings.append("does not use fp16, because a CPU multiplies faster without it")
             precision = None
-        best = self._attempt(Recipe(True, True, fused=has_sample, precision=precision))
+        is_on_gpu = self._device.type == "cuda"
+        if is_on_gpu and all(each.dtype == precision for each in self._original.parameters()):
+            precision = None
+        best = None
+        if is_on_gpu and precision and has_sample and not compiled:
+            best = self._attempt(Recipe(True, True, precision=precision, lowers_all=True))
+        best = best or self._attempt(Recipe(True, True, fused=has_sample, precision=precision))
         if not best:
             problem, exact = self._problem, self._retreats(Recipe(True, True, fused=has_sample))
             best = next(filter(None, map(self._attempt, exact)))
@@ -124,6 +137,8 @@ class _Search:
                 self.warnings.append(f"does not use {_spelling(precision)}, because then {problem}")
         if has_sample and sum(map(is_convolution, self._original.modules())) > 1:
             best = self._with_convolutions(best)
+        if has_sample and is_on_gpu and best.unpadded:
+            best = self._with_or_without_padding(best)
         recipe = replace(best.recipe, compiled=True)
         if recipe.convolutions == Kernel.OWN:  # torch cannot trace the library's own convolutions.
             recipe = replace(recipe, convolutions=Kernel.ONEDNN)
@@ -138,7 +153,8 @@ class _Search:
     def summary(self, candidate: Candidate) -> str:
         if not (changes := candidate.describe()):
             return "as it is, since no other way was faster"
-        copied = sum(each.copied_bytes() for each in candidate.operators)
+        holders = filter(None, (*candidate.operators, candidate.lowered))
+        copied = sum(each.copied_bytes() for each in holders)
         in_precision = (
             f" in {_spelling(candidate.recipe.precision)}" if candidate.recipe.precision else ""
         )
@@ -155,17 +171,46 @@ class _Search:
                 yield recipe
 
     def _with_convolutions(self, plain: Candidate) -> Candidate:
-        """Races the kernels for convolutions, unless an earlier load has."""
-        recipes = {each: replace(plain.recipe, convolutions=each) for each in _KERNELS}
-        rivals = {"plain": plain.recipe} | {each.name: recipes[each] for each in _KERNELS}
-        if plain.recipe.precision in (torch.bfloat16, torch.float16):
+        """The best two meet again on a larger batch, since Winograd's larger weights pay only when
+        several images share them, as under load."""
+        base = (
+            replace(plain.recipe, fused=True, lowers_all=False) if plain.lowered else plain.recipe
+        )
+        rivals = {"plain": plain.recipe} | {k.name: replace(base, convolutions=k) for k in _KERNELS}
+        if base.precision in (torch.bfloat16, torch.float16):
             for each in (Kernel.TORCH, Kernel.ONEDNN):
-                rivals[f"{each.name} lowered"] = replace(recipes[each], lowers_convolutions=True)
-        attempt = functools.cache(lambda name: self._attempt(rivals[name]))
-        choices = Choices(self._original, "convolutions", plain.recipe)
-        if (name := choices.read()) not in rivals or not attempt(name):
-            name = choices.write(self._winner({n: c for n in rivals if (c := attempt(n))}))
-        return (attempt(name) if name in rivals else None) or plain
+                rivals[f"{each.name} lowered"] = replace(
+                    rivals[each.name], lowers_convolutions=True
+                )
+        return self._raced(plain, rivals, (1, 3))
+
+    def _with_or_without_padding(self, packed: Candidate) -> Candidate:
+        """The race on one size of batch says roughly from what size on packing pays."""
+        assert self.sample
+        mask, texts = self.sample.kwargs.get("attention_mask"), packed.unpadded
+        if mask is None or not all(each.padded_method({}) for each in texts):
+            return packed
+        saved = _GPU_REPEATS * int((mask == 0).sum())
+        packs_layers = all(getattr(each.verdicts.method({}), "layers", ()) for each in texts)
+        limits = {"packed": 0 if packs_layers else saved // 2, "padded": 8 * saved}
+        rivals = {name: replace(packed.recipe, least_saved_tokens=n) for name, n in limits.items()}
+        return self._raced(packed, rivals, (_GPU_REPEATS,))
+
+    def _raced(
+        self, known: Candidate, rivals: dict[str, Recipe], repeats: tuple[int, ...]
+    ) -> Candidate:
+        """The fastest of the rivals, which an earlier load may have found already."""
+
+        @functools.cache
+        def attempt(name: str) -> Candidate | None:
+            recipe = rivals.get(name)
+            return known if recipe == known.recipe else self._attempt(recipe) if recipe else None
+
+        choices = Choices(self._original, rivals)
+        if not attempt(name := choices.read()):
+            working = {each: candidate for each in rivals if (candidate := attempt(each))}
+            name = choices.write(self._winner(working, repeats)) if working else ""
+        return attempt(name) or known
 
     def _attempt(self, recipe: Recipe) -> Candidate | None:
         """The candidate, if it can be built and gives the original's answers."""
@@ -193,16 +238,16 @@ class _Search:
             expected = sample.run(scratch_copy(candidate.net))
         return sample.agree(found, expected, candidate.recipe.precision)
 
-    def _winner(self, candidates: dict[str, Candidate]) -> str:
-        """The best two meet again on a larger batch, since Winograd's larger weights pay only when
-        several images share them, as under load."""
+    def _winner(self, candidates: dict[str, Candidate], all_repeats: tuple[int, ...]) -> str:
+        """Each race takes so many copies of the sample, and only the best two go on to the next."""
         assert self.sample
-        for repeats in (1, _REPEATS):
-            sample = self.sample.changed(lambda each, n=repeats: torch.cat([each] * n))  # type: ignore[misc]
+        for repeats in all_repeats:
+            sample = self.sample.repeated(repeats)
             with trial(self._original):
                 nets = {name: scratch_copy(each.net) for name, each in candidates.items()}
                 runs = {name: functools.partial(sample.run, net) for name, net in nets.items()}
-                seconds = race(runs, self._device, _RACE_SECONDS * repeats)
+                with switched_on("checking"):
+                    seconds = race(runs, self._device, _RACE_SECONDS * min(repeats, 3))
             ranked = sorted(seconds, key=seconds.__getitem__)
             candidates = {name: each for name, each in candidates.items() if name in ranked[:2]}
         return ranked[0]
@@ -216,6 +261,8 @@ def _warm_up(candidate: Candidate, sample: Sample) -> Any:
     """Returns the output for the sample. torch compiles apart for one row and for more."""
     net = scratch_copy(candidate.net)
     if not candidate.regions:
+        if candidate.blocks:
+            sample.first_row().run(net)  # A row with no padding is another kind of call.
         return sample.run(net)
     with switched_on("warming_up"):
         sample.first_row().run(net)

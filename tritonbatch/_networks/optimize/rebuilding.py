@@ -9,21 +9,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..cuda_graphs import GraphPool
 from ..errors import UnsupportedError
 from ..modes import modes
-from ..native.blocks import NativeBlock
+from ..native.block_graphs import record_graphs
+from ..native.block_programs import record_program
+from ..native.blocks import RecordedBlock
 from ..native.panels import format_for
 from ..native.programs import check_products
 from ..native.projection import Projection, as_matrix, is_linear, suits_panels
 from ..samples import Sample
+from ..tables import checked_lookup
 from ..twins import Operator, class_forward, is_open, twin_tree
 from ..unpad.packed_network import Method
 from ..unpad.unpadded import Unpadded
 from ..unpad.verdicts import Verdicts
 from .convolution import Convolution, Kernel, is_convolution
 from .fusion import Chain, FusedBlock
+from .lowering import Lowered, has_weights_to_lower
 from .regions import Region, find_regions
 from .wiring import wiring_of
+
+_WORD_TABLES = ("embed_tokens", "word_embeddings", "token_embedding", "wte")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Recipe:
     fused: bool = False  # Norms, shortcuts and ReLUs join the convolution before them.
     precision: torch.dtype | None = None
     lowers_convolutions: bool = False  # Whether they use that precision too.
+    lowers_all: bool = False  # Whether every layer does, as suits a GPU.
+    least_saved_tokens: int = 0  # A call with less padding than this keeps it.
     compiled: bool = False
 
 
@@ -48,7 +57,8 @@ class Candidate:
     unpadded: list[Unpadded] = field(default_factory=list)
     operators: list[Projection | Convolution] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
-    blocks: list[NativeBlock] = field(default_factory=list)
+    blocks: list[RecordedBlock] = field(default_factory=list)
+    lowered: Lowered | None = None
 
     def describe(self) -> list[str]:
         """A phrase for each kind of change."""
@@ -61,7 +71,10 @@ class Candidate:
                 phrases.append("no padding outside attention")
             elif isinstance(method, Method) and method.reason_to_run_apart:
                 phrases.append("its rows apart")
-        counts = Counter({"{} native blocks": sum(each.is_recorded for each in self.blocks)})
+        phrases += ["all its layers"] * bool(self.lowered)
+        is_on_gpu = any(each.is_cuda for each in self.net.parameters())
+        kind = "{} blocks as CUDA graphs" if is_on_gpu else "{} native blocks"
+        counts = Counter({kind: sum(each.is_recorded for each in self.blocks)})
         for operator in self.operators:
             if isinstance(operator, Convolution):
                 counts[f"{operator.kernel.value} kernel for {{}} channels-last convolutions"] += 1
@@ -115,11 +128,15 @@ class Builder:
         if recipe.compiled:
             candidate.regions = self._compile(operators, texts, recipe.precision)
         elif recipe.products:
-            candidate.blocks = self._record_blocks(operators, candidate.operators)
+            candidate.blocks = self._record_programs(operators, candidate.operators)
         for each in texts:
-            unpadded = Unpadded(each, recipe.products, recipe.precision)
+            unpadded = Unpadded(each, recipe.products, recipe.precision, recipe.least_saved_tokens)
             operators[each.net] = unpadded
             candidate.unpadded.append(unpadded)
+            if recipe.products and each.net.device.type == "cuda" and not modes.stepping:
+                candidate.blocks += _record_graphs(each, operators, recipe.precision)
+        if not modes.stepping:
+            operators |= dict.fromkeys(_unchecked_tables(net, texts), checked_lookup)
         operators.setdefault(net, class_forward)  # An operator shows torch.compile the original.
         # A call can be paused before any operator, so each block of a list gets one.
         for holder in _open_modules(net):
@@ -127,7 +144,11 @@ class Builder:
             for block in blocks:
                 if is_open(block) and next(block.parameters(), None) is not None:
                     operators.setdefault(block, class_forward)
-        candidate.net = twin_tree(net, operators)
+        plain_twins: dict[nn.Module, Operator | None] = {}
+        if recipe.lowers_all and recipe.precision:
+            operators[net] = candidate.lowered = Lowered(net, operators[net], recipe.precision)
+            plain_twins = dict.fromkeys(filter(has_weights_to_lower, _open_modules(net)))
+        candidate.net = twin_tree(net, {**plain_twins, **operators})
         return candidate
 
     def _compile(
@@ -142,25 +163,27 @@ class Builder:
         blocks = list(find_regions(self._net, operators, token_wise, [each.net for each in texts]))
         if not (blocks or texts or precision):
             blocks = [self._net]
-        regions = {each: Region(each, operators.get(each), each in token_wise) for each in blocks}
+        regions = {each: Region(operators.get(each), each in token_wise) for each in blocks}
         for outer, operator in list(operators.items()):
             if isinstance(operator, FusedBlock) and not regions.keys().isdisjoint(outer.modules()):
                 del operators[outer]  # Its steps would bypass the regions within it.
         operators.update(regions)
         return list(regions.values())
 
-    def _record_blocks(
+    def _record_programs(
         self, operators: dict[nn.Module, Operator], used: list[Any]
-    ) -> list[NativeBlock]:
+    ) -> list[RecordedBlock]:
         """Puts the native blocks among the `operators`. A block's parts get one too, for the calls
         that the block cannot take as a whole."""
         packed = [each for each in used if isinstance(each, Projection) and not each.uses_torch]
         projections = {each.layers[0]: each for each in packed}
 
-        def record(module: nn.Module) -> NativeBlock | None:
+        def record(module: nn.Module) -> RecordedBlock | None:
             own = {each: projections[each] for each in module.modules() if each in projections}
             if own and is_open(module) and module not in operators:
-                operators[module] = block = NativeBlock(module, own)
+                operators[module] = block = RecordedBlock(
+                    module, functools.partial(record_program, own), packed[0].precision
+                )
                 return block
             return None
 
@@ -175,7 +198,7 @@ class Builder:
             lowers = recipe.lowers_convolutions and layer.weight.dtype != recipe.precision
             precision = recipe.precision if lowers else None
             return Convolution(chain.layers, recipe.convolutions, precision, *chain[1:])
-        if recipe.products and is_linear(layer):
+        if recipe.products and is_linear(layer) and not recipe.lowers_all:
             return self._projection(layer, recipe.precision)
         return None
 
@@ -193,6 +216,31 @@ def _projection(layer: Any, precision: torch.dtype | None) -> Projection | None:
         if precision in (None, weight.dtype, torch.int8)
         else Projection(layer, precision, True)
     )
+
+
+def _record_graphs(
+    text: Verdicts, operators: dict[nn.Module, Operator], precision: torch.dtype | None
+) -> list[RecordedBlock]:
+    """Puts those of a text network's layers among the `operators`, if they take packed rows."""
+    layers = [text.net.get_submodule(path) for path in getattr(text.method({}), "layers", ())]
+    record = functools.partial(record_graphs, GraphPool(text.net.device))
+    blocks = {
+        each: RecordedBlock(each, record, precision) for each in layers if each not in operators
+    }
+    operators |= blocks
+    return list(blocks.values())
+
+
+def _unchecked_tables(module: Any, texts: list[Verdicts]) -> Iterator[nn.Module]:
+    """A text network checks its own ids. In any other of transformers, clients give only words."""
+    if any(module is each.net for each in texts):
+        return
+    if type(module) in (nn.Embedding, nn.EmbeddingBag):
+        yield module
+    is_theirs = type(module).__module__.startswith("transformers.")
+    for name, child in module.named_children():
+        if is_open(child) and (not is_theirs or child._modules or name in _WORD_TABLES):
+            yield from _unchecked_tables(child, texts)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -6,15 +6,12 @@ share their compiled code. It has dynamic shapes, and is made while the network 
 
 import functools
 import importlib
-import math
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from ..derived import has_plain_weights, may_replace
 from ..modes import modes, switched_on
@@ -34,19 +31,7 @@ from .fusion import FusedBlock
 
 _SHAPE_CONFIG: Any = importlib.import_module("torch.fx.experimental._config")
 _MOST_GRAPHS = 256  # torch's own limit of 8 for each class is too few for a ResNet's blocks.
-_BUCKETS_PER_DOUBLING = 8
 _MOST_LAYERS = 4  # A bottleneck block with its shortcut has this many.
-
-
-def uses_cuda_graphs(device: torch.device) -> bool:
-    """Before torch 2.13 they work on the main thread only, and the scheduler has others."""
-    return device.type == "cuda" and torch.__version__ >= "2.13"
-
-
-def bucket(tokens: int) -> int:
-    """The next of a few sizes, since a CUDA graph is recorded for each."""
-    step = max(1 << (tokens - 1).bit_length() >> 1, 128) // _BUCKETS_PER_DOUBLING
-    return math.ceil(tokens / step) * step
 
 
 def find_regions(
@@ -89,12 +74,10 @@ class Region:
             faster operators, and any other block is compiled as its author wrote it.
     """
 
-    def __init__(self, block: nn.Module, operator: Operator | None, is_token_wise: bool) -> None:
+    def __init__(self, operator: Operator | None, is_token_wise: bool) -> None:
         self.is_warm = False  # From then on, a call that no graph fits runs uncompiled.
         self._operator, self._is_token_wise = operator or class_forward, is_token_wise
-        self._has_graphs = uses_cuda_graphs(next(block.parameters(), torch.empty(0)).device)
-        mode = "reduce-overhead" if self._has_graphs else None
-        self._compiling = torch.compile(_call, dynamic=True, mode=mode)
+        self._compiling = torch.compile(_call, dynamic=True)
         self._compiled = torch._dynamo.run(_call)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,12 +96,10 @@ class Region:
             return self._operator(block, *args)
         # A view would be told apart from a plain tensor, and would need a graph of its own.
         tokens = [each.reshape(1, count, each.shape[-1]).detach() for each in args]
-        if self._has_graphs:
-            tokens = [functional.pad(each, (0, 0, 0, bucket(count) - count)) for each in tokens]
-        return self._run(forward, tokens, {})[0, :count].unflatten(0, shape)
+        return self._run(forward, tokens, {})[0].unflatten(0, shape)
 
     def _forward_to_compile(self, block: Any, args: Any, kwargs: dict[str, Any]) -> Forward | None:
-        if block.training or not (args and may_replace(args[0])):
+        if block.training or modes.capturing or not (args and may_replace(args[0])):
             return None
         if isinstance(fused := self._operator, FusedBlock):
             if kwargs or not fused.applies_to(block, args):
@@ -147,5 +128,4 @@ class Region:
             with torch._dynamo.config.patch(limits), _SHAPE_CONFIG.patch(use_duck_shape=False):
                 result = self._compiling(forward, args, kwargs)
             self.is_warm |= modes.warming_up
-        # The next replay of any CUDA graph may overwrite the result.
-        return tree_map_only(torch.Tensor, torch.clone, result) if self._has_graphs else result
+        return result

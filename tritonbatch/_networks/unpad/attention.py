@@ -32,12 +32,23 @@ class RowAttention:
         reach: The mask as a band around the diagonal, or None if it has another form.
     """
 
-    def __init__(self, mask: torch.Tensor, packing: Packing, host_kernel: bool = False) -> None:
-        self.packing = packing
-        self.calls = 0
-        self._host_kernel = host_kernel
-        self._allowed = _shared_pattern(mask, packing)
-        self.reach = _as_band(self._allowed)
+    def __init__(
+        self, mask: torch.Tensor | Reach, packing: Packing, host_kernel: bool = False
+    ) -> None:
+        """Takes the mask, or its reach if that is known already."""
+        self.packing, self.calls, self._host_kernel = packing, 0, host_kernel
+        self._pattern = None if isinstance(mask, Reach) else _shared_pattern(mask, packing)
+        self.reach: Reach | None = mask if isinstance(mask, Reach) else _as_band(self._allowed)
+
+    @functools.cached_property
+    def _allowed(self) -> torch.Tensor:
+        """Which keys each query of the longest row may see."""
+        if self._pattern is not None:
+            return self._pattern
+        assert self.reach
+        size, device = self.packing.longest, self.packing.device
+        before, after = (size if each < 0 else each for each in self.reach[:2])
+        return torch.ones(size, size, dtype=torch.bool, device=device).triu_(-before).tril_(after)
 
     def __call__(
         self,
@@ -122,7 +133,7 @@ def _report_padded_attention(dtype: torch.dtype, device: torch.device) -> None:
 
 
 def _shared_pattern(mask: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """Which keys each query of the longest row may see. Shorter rows must follow the same rule."""
+    """The longest row's mask. Shorter rows must follow the same rule."""
     longest = packing.longest
     mask = mask[:, 0, :, :longest].expand(packing.rows, packing.width, longest)[:, :longest]
     if mask.dtype != torch.bool:

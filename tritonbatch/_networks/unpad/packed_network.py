@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..errors import UnsupportedError
+from ..native.programs import Reach
 from ..twins import Forward, overlay
 from .attention import PackedMask, RowAttention
 from .packing import Packing, similar_lengths
@@ -43,6 +43,8 @@ class Method:
         checked_tokens: The most tokens in a call that was found right.
         most_tokens: The most tokens in a call. It falls if a larger call is found wrong.
         host_attention: Whether attention on the CPU uses the library's kernel, and not torch's.
+        reaches: For each of its masks, the longest row on which it was read, and what it allowed.
+            Reading one makes the host wait for a GPU, so there that is done only for a longer row.
     """
 
     layers: tuple[str, ...] = ()
@@ -58,6 +60,7 @@ class Method:
     checked_tokens: int = 512
     most_tokens: int = sys.maxsize
     host_attention: bool = False
+    reaches: dict[int, tuple[int, Reach]] = field(default_factory=dict)
 
     @property
     def packs_layers(self) -> bool:
@@ -87,10 +90,13 @@ class PackedCall:
         # beside the result, so that no other tensor can take its id.
         self._converted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._attentions: list[RowAttention] = []
-        self._has_packed = False
+        self._has_packed = self._masks_follow_lengths = False
 
-    def run(self, net: nn.Module, arguments: dict[str, Any]) -> Any:
+    def run(self, net: Any, arguments: dict[str, Any]) -> Any:
         method, replacements = self._method, private_tables(net, self._method.rescaling_tables)
+        # Positions, or the parts of a network for other media, may shape a mask too.
+        has_other_causes = "position_ids" in arguments or getattr(net.config, "sub_configs", None)
+        self._masks_follow_lengths = not (has_other_causes or self._packing.places.is_cpu)
         packed = tuple(f"{path}." for path in method.layers)
         for path, token_bytes in method.token_wise.items():
             if not path.startswith(packed):
@@ -137,13 +143,22 @@ class PackedCall:
     def _convert_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         packing = self._packing
         if tensor.ndim == 4 and tensor.shape[1] == 1 and tensor.shape[3] >= packing.width:
-            self._attentions.append(RowAttention(tensor, packing, self._method.host_attention))
+            self._attentions.append(self._attention_under(tensor))
             return PackedMask.of(self._attentions[-1])
         if packing.is_padded(tensor):
             return packing.pack(tensor)
         if tensor.shape == (packing.width,):
             return tensor[packing.columns]
         raise UnsupportedError("its layers take a tensor that is neither a mask nor per token")
+
+    def _attention_under(self, mask: torch.Tensor) -> RowAttention:
+        method, packing, number = self._method, self._packing, len(self._attentions)
+        longest, reach = method.reaches.get(number, (0, Reach()))
+        is_known = self._masks_follow_lengths and packing.longest <= longest
+        attention = RowAttention(reach if is_known else mask, packing, method.host_attention)
+        if self._masks_follow_lengths and attention.reach and not is_known:
+            method.reaches[number] = packing.longest, attention.reach
+        return attention
 
     def _token_wise(self, token_bytes: int, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         packing = self._packing

@@ -1,6 +1,5 @@
 """Moves the tokens of one call between a padded batch and rows laid end to end."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from ..transfers import upload
 
 # glibc takes a block of this size straight from the system, which supplies zeroed pages on demand.
 _LAZY_ZEROS_BYTES = 32 << 20
@@ -41,14 +42,13 @@ class Packing:
         starts = self.lengths.cumsum() - self.lengths
         columns = np.arange(self.tokens) - starts.repeat(self.lengths)
         places = self.order.repeat(self.lengths) * width + columns
-        # For each packed token: its column, and its index in the flattened padded batch.
-        self.columns, self.places = torch.from_numpy(np.stack([columns, places])).to(device)
-        self.real = torch.from_numpy(np.arange(self.longest) < lengths[:, None]).to(device)
-
-    @functools.cached_property
-    def offsets(self) -> torch.Tensor:
-        """Where each packed row starts, followed by the number of tokens."""
-        return torch.tensor([0, *self.lengths.cumsum()], dtype=torch.int32, device=self.device)
+        real = np.arange(self.longest) < lengths[:, None]
+        offsets = np.append(starts, self.tokens).astype(np.int32)
+        # For each packed token, these hold its column and its index in the flattened padded batch.
+        # The offsets say where each packed row starts, and end with the number of tokens.
+        self.columns, self.places, self.real, self.offsets = upload(
+            device, columns, places, real, offsets
+        )
 
     def is_padded(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor has a value for each position, or one row of them for all rows."""
@@ -105,13 +105,15 @@ class Alignment:
     as it does for a row alone. That holds for every architecture, with no knowledge of any.
     """
 
-    def __init__(self, real: NDArray[Any], device: torch.device) -> None:
-        self.lengths = real.sum(1)
+    def __init__(self, hosted_mask: NDArray[Any], mask: torch.Tensor) -> None:
+        real = hosted_mask != 0
+        self.lengths, self.mask = real.sum(1), mask
         aligned = np.arange(real.shape[1]) < self.lengths[:, None]
-        self.mask = torch.from_numpy(aligned).to(device)
         self.moved_rows = np.flatnonzero((real != aligned).any(1)).tolist()
-        if self.moved_rows:
-            self._sources = torch.from_numpy(np.argsort(~real, axis=1, kind="stable")).to(device)
+        if (hosted_mask != aligned).any():
+            sources = np.argsort(~real, axis=1, kind="stable")
+            aligned_mask, self._sources = upload(mask.device, aligned, sources)
+            self.mask = aligned_mask.to(mask.dtype)
 
     def align(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self.moved_rows:

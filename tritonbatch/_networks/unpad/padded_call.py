@@ -56,24 +56,30 @@ def without_mask(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def run_without_padding(
-    net: Any, arguments: dict[str, Any], method: Method, hooked: Sequence[str] = ()
+    net: Any,
+    arguments: dict[str, Any],
+    method: Method,
+    hosted_mask: Any = None,
+    hooked: Sequence[str] = (),
 ) -> Any:
     """The network's outputs, as a `ModelOutput`, for a batch that has real tokens.
 
-    The arguments are given by name, and `require_supported` has accepted them. `hooked` holds
+    The arguments are given by name, and `require_supported` has accepted them. `hosted_mask`
+    is their mask as a NumPy array, if the caller has it. `hooked` holds
     the paths of modules with hooks, which run as twins so that `current` hears what those return.
     """
     net = overlay(net, dict.fromkeys(hooked)) if hooked else net
     mask = arguments["attention_mask"]
     tokens = arguments.get("input_ids")
     device = (arguments.get("inputs_embeds", mask) if tokens is None else tokens).device
-    alignment = Alignment((mask != 0).cpu().numpy(), device)
+    hosted_mask = (mask != 0).cpu().numpy() if hosted_mask is None else hosted_mask
+    alignment = Alignment(hosted_mask, mask.to(device))
     aligned = {
         name: alignment.align(value) if name in _PER_TOKEN else value
         for name, value in arguments.items()
         if value is not None
     }
-    aligned |= {"attention_mask": alignment.mask.to(mask.dtype), "return_dict": True}
+    aligned |= {"attention_mask": alignment.mask, "return_dict": True}
     if method.makes_cache:
         aligned["use_cache"] = False
     if hasattr(net.config, "use_mems_eval"):  # This is XLNet's cache.
@@ -82,10 +88,10 @@ def run_without_padding(
     is_token = isinstance(pad, int) and 0 <= pad < getattr(net.config, "vocab_size", 0)
     if tokens is not None and is_token and (method.packs or method.makes_cache):
         # A decoder's sequence head finds a row's last token by this id, and not by the mask.
-        aligned["input_ids"] = aligned["input_ids"].where(alignment.mask, pad)
+        aligned["input_ids"] = aligned["input_ids"].where(alignment.mask.bool(), pad)
     lengths = reaches = alignment.lengths
     if "position_ids" in aligned:
-        aligned["position_ids"] = aligned["position_ids"].where(alignment.mask, 0)
+        aligned["position_ids"] = aligned["position_ids"].where(alignment.mask.bool(), 0)
         reaches = aligned["position_ids"].amax(1).cpu().numpy() + 1
 
     groups = list(_groups(lengths, reaches, method, device.type == "cpu"))

@@ -16,6 +16,7 @@ from ..comparing import is_close
 from ..copies import SMALL_BYTES, scratch_copy, trial
 from ..errors import UnsupportedError, reason_for
 from ..modes import switched_on
+from ..tables import guessing
 from ..twins import is_compiled
 from .packed_network import Method
 from .packing import Packing
@@ -52,7 +53,7 @@ def self_check(
     for rows in (_MASK, _LONG_MASK):
         try:
             scratch = scratch_copy(net, hooks)
-            with trial(scratch), switched_on("plain"):
+            with trial(scratch), switched_on("plain"), guessing(scratch):
                 check = _SelfCheck(scratch, rows, hidden_states, embedded)
                 return check.find_method(reason_for_padding)
         except Exception as error:

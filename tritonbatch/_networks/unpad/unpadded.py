@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -90,14 +91,21 @@ class Unpadded:
     Attributes:
         host_attention: Whether attention on the CPU uses the library's kernel.
         precision: The type of its matrix products, if that is not the type of its weights.
+        least_saved_tokens: A call with less padding than this keeps it. On a GPU, the launches
+            that pack the tokens may cost more than the padding would.
     """
 
     runs_outside_graphs = True  # Its steps depend on each mask, so no graph would fit.
 
     def __init__(
-        self, verdicts: Verdicts, host_attention: bool = False, precision: torch.dtype | None = None
+        self,
+        verdicts: Verdicts,
+        host_attention: bool = False,
+        precision: torch.dtype | None = None,
+        least_saved_tokens: int = 0,
     ) -> None:
         self.verdicts, self.host_attention, self.precision = verdicts, host_attention, precision
+        self.least_saved_tokens = least_saved_tokens
 
     def __call__(self, net: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self.verdicts.positional, args, strict=False)) | kwargs
@@ -113,6 +121,8 @@ class Unpadded:
                         return self._run(net, arguments, method)
                 except UnsupportedError as error:
                     self.verdicts.report(str(error))
+            if not (_continues_a_text(arguments) or torch.jit.is_tracing()):
+                self.verdicts.tables(False).check(arguments)
         return class_forward(net, *args, **kwargs)
 
     def _accept(self, net: Any, arguments: dict[str, Any]) -> Method:
@@ -139,54 +149,68 @@ class Unpadded:
         return method
 
     def _run(self, net: Any, arguments: dict[str, Any], method: Method) -> Any:
-        mask = arguments["attention_mask"]
-        tokens = int(torch.count_nonzero(mask))
-        if not tokens:
+        mask = self.verdicts.tables(True).check(arguments)
+        mask = arguments["attention_mask"].detach().float().cpu().numpy() if mask is None else mask
+        if not (tokens := np.count_nonzero(mask)):
             return class_forward(net, **arguments)
         rows, width = mask.shape
         may_share = rows == 1 or (arguments.get("position_ids") is None and not method.mixes_rows)
-        if tokens == rows * width and width <= method.shared_length and may_share:
+        if tokens == mask.size and width <= method.shared_length and may_share:
             return class_forward(net, **without_mask(arguments) if method.packs else arguments)
+        if method.packs and mask.size - tokens < self.least_saved_tokens:
+            method = self.padded_method(arguments) or method
         if method.packs:
-            output = self._run_packed(net, arguments, method, tokens)
+            output = self._run_packed(net, arguments, method, mask)
         else:
-            output = self._run_unpacked(net, arguments, method)
+            output = self._run_unpacked(net, arguments, method, mask)
         return output.to_tuple() if setting(net, arguments, "return_dict") is False else output
 
-    def _run_packed(self, net: Any, arguments: dict[str, Any], method: Method, tokens: int) -> Any:
-        mask = arguments["attention_mask"]
+    def padded_method(self, arguments: dict[str, Any]) -> Method | None:
+        """The way to run one padded call, if the self-check finds that right."""
+        method = self.verdicts.method(arguments, "that is faster")
+        return method if isinstance(method, Method) and not method.reason_to_run_apart else None
+
+    def _run_packed(self, net: Any, arguments: dict[str, Any], method: Method, mask: Any) -> Any:
         try:
-            output = run_without_padding(net, arguments, method)
+            output = run_without_padding(net, arguments, method, mask)
         except UnsupportedError as error:  # These rows have shown what the self-check's did not.
             apart = replace(method, layers=(), token_wise={}, reason_to_run_apart=str(error))
             self.verdicts.report(apart)
-            return run_without_padding(net, arguments, apart)
-        if method.checked_tokens < tokens <= method.most_tokens:
-            precision = autocast_type(mask.device) or self.precision or net.dtype
+            return run_without_padding(net, arguments, apart, mask)
+        if method.checked_tokens < (tokens := np.count_nonzero(mask)) <= method.most_tokens:
+            device = arguments["attention_mask"].device
+            precision = autocast_type(device) or self.precision or net.dtype
             if not agrees_with_last_row(net, arguments, output, method, precision):
                 method.most_tokens = method.checked_tokens
                 log.warning(
                     f"tb.unpadded: {type(net).__name__} gives other answers when {tokens} tokens "
                     f"share a call, so it now takes {method.most_tokens} at a time"
                 )
-                output = run_without_padding(net, arguments, method)
-            elif mask.count_nonzero(1).min() <= Method.checked_tokens:
+                output = run_without_padding(net, arguments, method, mask)
+            elif np.count_nonzero(mask, 1).min() <= Method.checked_tokens:
                 method.checked_tokens = tokens  # A long row would have had the same fault alone.
         return output
 
-    def _run_unpacked(self, net: Any, arguments: dict[str, Any], method: Method) -> Any:
+    def _run_unpacked(self, net: Any, arguments: dict[str, Any], method: Method, mask: Any) -> Any:
         """A hook that only looks is never given made-up input. One that replaces a value may read
         the padding, so from the call that shows it on, it is a part of the self-check."""
         before, replacing = modes.replacing_hooks, set[int]()
         modes.replacing_hooks = replacing
         try:
-            output = run_without_padding(net, arguments, method, self.verdicts.hooked_paths())
+            output = run_without_padding(net, arguments, method, mask, self.verdicts.hooked_paths())
         finally:
             modes.replacing_hooks = before
         if method.reason_to_run_apart or not self.verdicts.add_replacing_hooks(replacing):
             return output
         method = self._accept(net, arguments)
-        return run_without_padding(net, arguments, method) if method.reason_to_run_apart else output
+        is_apart = method.reason_to_run_apart
+        return run_without_padding(net, arguments, method, mask) if is_apart else output
+
+
+def _continues_a_text(arguments: dict[str, Any]) -> bool:
+    """Such a call gets a token that the network itself has chosen."""
+    has_cache = any(arguments.get(name) is not None for name in ("past_key_values", "cache"))
+    return has_cache and getattr(arguments.get("input_ids"), "shape", ())[1:] == (1,)
 
 
 def _full_mask(arguments: dict[str, Any]) -> torch.Tensor | None:

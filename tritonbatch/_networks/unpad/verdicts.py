@@ -12,6 +12,7 @@ from ..._log import log
 from ..copies import is_users_hook
 from ..errors import UnsupportedError
 from ..modes import modes
+from ..tables import Tables
 from ..twins import HOOK_TABLES, global_hooks
 from .packed_network import Method
 from .padded_call import setting
@@ -49,6 +50,7 @@ class _State:
         }
         attributes = [*(vars(m) for m in modules.values() if not is_rotary(m)), vars(net.config)]
         children = [vars(each)["_modules"] for each in modules.values()]
+        self.tables = Tables(net)
         self.hooked_paths = [path for path, found in hooks.items() if found]
         self.parts = [*modules.values(), *itertools.chain(*hooks.values())]
         self.settings = [
@@ -102,10 +104,13 @@ class Verdicts:
         """A copy of the network has other modules, so it makes a self-check of its own."""
         return vars(self) | {"_state": None}
 
-    def method(self, arguments: dict[str, Any]) -> Method | str:
-        """The result for the network as it now is, on its device, and for this kind of call."""
+    def tables(self, is_current: bool) -> Tables:
+        return (self._state if is_current and self._state else self._current_state()).tables
+
+    def method(self, arguments: dict[str, Any], reason: str = "") -> Method | str:
+        """The result for the network as it now is, on its device, and for this kind of call. With a
+        `reason`, it is one that keeps the padding."""
         state, weight = self._current_state(), next(self.net.parameters())
-        reason = ""
         if state.hooked_paths or any(map(is_users_hook, global_hooks())):
             reason = "a hook inside it expects the padded shape"
         elif self._changes > _MOST_CHANGES:

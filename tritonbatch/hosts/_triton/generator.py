@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence, Set, Sized
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 from ... import decode
 from ..._engine.definition import Definition
 from ..._errors import ConfigError
+from ..._generation.cache_plan import CachePlan
+from ..._generation.paged import PagedCache
 from ..._generation.prompts import JobMaker, plain
 from ..._generation.rows import Row
 from ..._generation.runner import Runner
@@ -17,6 +20,8 @@ from ..._generation.self_check import plan_cache
 from ..._generation.settings import NAMES, Settings, parse_json
 from ..._generation.speech import SpeechRow
 from ..._generation.store import KeyValueStore
+from ..._log import log
+from ..._networks.copies import trial
 from ..._networks.modes import switched_on
 from ..._networks.native.releasing import release_weights
 from ..._networks.optimize.optimized import optimized
@@ -52,6 +57,7 @@ _UNSUPPORTED = ("image", "embedding_request", "return_logprobs", "return_cumulat
 # The rows of a `fan_out` keep these inputs, unless it gives them values of their own.
 _INHERITED = {*NAMES, *_UNSUPPORTED, "sampling_parameters", "exclude_input_in_output"} - {"image"}
 _BLANK_BY_DEFAULT = (*_TEXTS, *_SWITCHES, *_UNSUPPORTED, "language", "task")
+_ROWS_ON_A_GPU = 256  # Up to here, more rows hardly make a step longer.
 
 
 class Generator(Model):
@@ -122,6 +128,8 @@ class Generator(Model):
             allowed_lengths=(),
             join=None if config.max_batch_size else self.options.join or "stack",
         )
+        if self.net.device.type == "cuda" and not config.max_batch_size:
+            options = dataclasses.replace(options, max_rows=options.max_rows or _ROWS_ON_A_GPU)
         self._config, self._options = config, with_parameters(options, config.parameters)
         self._prepare_network()
         # An adapter of PEFT lies within the layers of its base, which takes the steps.
@@ -129,10 +137,8 @@ class Generator(Model):
         if isinstance(self.public_prefixes, str) or not isinstance(self.system_prompt, str | None):
             raise ConfigError("expected a text as system_prompt, and a list as public_prefixes")
         self._jobs = JobMaker(base, processor, self.system_prompt, self.public_prefixes)
-        budget = self._options.max_state_bytes
-        plan = plan_cache(self.net, self._jobs, budget)
-        self._jobs.fits = lambda job, new_tokens: plan.most_bytes(job, new_tokens) <= budget
-        cache = plan.new_cache(budget)
+        plan, cache = self._plan_cache(config)
+        self._jobs.fits = lambda job, new_tokens: plan.most_bytes(job, new_tokens) <= plan.budget
         self._runner = Runner(base, plan, cache)
         return_free_memory()
         hooks = definition.hooks
@@ -154,6 +160,30 @@ class Generator(Model):
             self.net.float()  # Its packed weights stay as small, and the native steps need FP32.
         self.net = optimized(self.net) if wrapped_network(self.net) is None else self.net
         release_weights(self.net)
+
+    def _plan_cache(self, config: ModelConfig) -> tuple[CachePlan, PagedCache | None]:
+        options, device = self._options, self.net.device
+        plan, problem = plan_cache(self.net, self._jobs, options.state_budget)
+        rows = options.max_rows or config.max_batch_size
+        if device.type == "cuda" and not options.max_state_bytes:
+            groups = json.loads(self.args["model_config"]).get("instance_group") or [{}]
+            instances = max(int(each.get("count", 1)) for each in groups)
+            plan.budget = plan.share_of_gpu(device, rows, self._jobs.context, max(instances, 1))
+        cache, name = plan.new_cache(), f"tb.Generator: {type(self.net).__name__}"
+        if not (network := plan.network):
+            log.info(f"{name} steps each row by itself, with its own cache, because {problem}")
+            return plan, None
+        if cache and device.type == "cuda":
+            with trial(self.net):
+                network.record_graphs(cache, rows)
+        how = "steps as CUDA graphs" if device.type == "cuda" else "native steps"
+        if network.reason_for_python:
+            how = f"steps in Python, because {network.reason_for_python}"
+        size = (
+            f"{plan.budget >> 20} MiB of cache, at {network.token_shape.bytes} bytes for each token"
+        )
+        log.info(f"{name} has {size}, and takes {how}")
+        return plan, cache
 
     def _standard_inputs(self, config: ModelConfig, processor: Any) -> dict[str, Input]:
         inputs = {}

@@ -19,7 +19,7 @@ from ..._spec.options import Options, with_parameters
 from ..._tensors.arrays import torch_module
 from ..._tensors.threads import are_threads_stated, limit_threads, with_default_threads
 from .._engines import build_engine, has_steps
-from .._warm_up import compiled_parts, needs_main_thread, warm_up
+from .._warm_up import compiled_parts, needs_main_thread, require_a_living_device, warm_up
 from .heap import collect_requests, exempt_loaded_objects, keep_freed_memory
 from .metrics import Metrics
 from .rehearsal import rehearse_warm_up
@@ -127,6 +127,7 @@ class Instance:
         try:
             warm_up(engine, hooks)
             rehearse_warm_up(self._place[1], self._place[0].parent, engine)
+            require_a_living_device(engine)
         except ConfigError:
             self.stop()
             raise
