@@ -75,7 +75,7 @@ class Call {
   static constexpr int64_t kTokensPerWeightRead = 8;
   static constexpr int64_t kWorkPerThread = 1 << 20;
   static constexpr int64_t kLeastBlockTokens = 48, kMostBlockTokens = 120;
-  static constexpr int64_t kTasksPerThread = 3;  // With several, a slow thread delays little.
+  static constexpr int64_t kTasksPerThread = 2;  // With several, a slow thread delays little.
   static constexpr int64_t kQueriesAtOnce = 48;
   static constexpr int64_t kLine = 16;  // The floats in a line of the processor's cache.
 

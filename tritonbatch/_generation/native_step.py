@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from .._networks.copies import scratch_copy, with_forward
 from .._networks.errors import UnsupportedError
@@ -58,27 +58,26 @@ class _RecordingStep(StandIn):
 
     def look_up(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for a module that makes vectors of ids or of positions."""
-        given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         ids, positions = (
             [each for each in given if (each.data_ptr(), each.numel()) == (own.data_ptr(), TOKENS)]
             for own in (self.ids, self.positions)
         )
-        if not (ids or positions):
+        if not (indexes := set(map(id, (*ids, *positions)))):
             return forward(*args, **kwargs)
 
         def call(values: torch.Tensor) -> Any:
             """A table of positions may also be given the ids or the hidden states, but only for
             their shape, type or device."""
 
-            def replaced(tensor: torch.Tensor) -> torch.Tensor:
-                is_index = any(tensor is each for each in (*ids, *positions))
-                return values.view(-1, *tensor.shape[1:]) if is_index else tensor
+            def replaced(value: Any) -> Any:
+                return values.view(-1, *value.shape[1:]) if id(value) in indexes else value
 
-            own, named = tree_map_only(torch.Tensor, replaced, (args, kwargs))
-            return forward(*own, **named)
+            return forward(*map(replaced, args), **{k: replaced(v) for k, v in kwargs.items()})
 
         def vectors(values: torch.Tensor) -> list[torch.Tensor]:
-            return [each.reshape(len(values), -1) for each in tree_leaves(call(values))]
+            made = call(values)
+            return [each.flatten(1) for each in (made if type(made) is tuple else [made])]
 
         def as_input(tensor: torch.Tensor) -> Any:
             if tensor.dtype != torch.float32 or len(tensor) != TOKENS:

@@ -61,6 +61,9 @@ class Sampler:
 
     def __init__(self, job: Job, net: Any) -> None:
         self._job, self._net, config = job, net, job.config
+        self._end_tokens = (
+            [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
+        )
         self._has_penalties = bool(job.settings.presence_penalty or job.settings.frequency_penalty)
         names = {type(each).__name__ for each in self._make_processors(torch.device("cpu"))}
         self.is_batched = names <= _BATCHED and np.size(config.forced_eos_token_id) == 1
@@ -83,10 +86,12 @@ class Sampler:
         scores: torch.Tensor = self._processors(upload(logits.device, np.array(texts))[0], logits)
         return scores
 
-    def repeated(self, text: list[int]) -> tuple[Any, float]:
-        """The tokens that the repetition penalty applies to, and that penalty."""
-        penalty = self._job.config.repetition_penalty or 1.0
-        return np.unique(text) if penalty != 1 else (), penalty
+    def repeated(self, text: list[int]) -> list[tuple[Any, Any]]:
+        """The tokens that the repetition penalty applies to, and that penalty for each."""
+        if (penalty := self._job.config.repetition_penalty or 1) == 1:
+            return []
+        tokens = np.unique(text)
+        return [(tokens, np.full(len(tokens), penalty))]
 
     def additions(self, text: list[int]) -> list[tuple[Any, Any]]:
         """Tokens, and what is to be added to their logits."""
@@ -96,10 +101,10 @@ class Sampler:
         is_forced = len(self._job.prompt) == 1 and config.forced_bos_token_id is not None
         if (len(text) == 2) if is_forced else is_first:
             banned += config.begin_suppress_tokens or ()
-        if len(text) < (config.min_length or 0) and config.eos_token_id is not None:
-            banned += np.ravel(config.eos_token_id).tolist()
+        if len(text) < (config.min_length or 0):
+            banned += self._end_tokens
         penalties = [_Penalties(self._job).additions(text)] if self._has_penalties else []
-        return [(np.array(banned, int), -math.inf), *penalties]
+        return [(np.array(banned, int), [-math.inf] * len(banned)), *penalties]
 
     def forced(self, text: list[int]) -> int | None:
         config = self._job.config
@@ -178,15 +183,16 @@ def _edits(rows: dict[int, tuple[Sampler, list[int]]], vocabulary: int) -> list[
     and those to which something is added, with the amounts."""
 
     def joined(parts: list[tuple[int, Any, Any]]) -> list[Any]:
-        places, amounts = [], []
-        for number, tokens, amount in parts:
-            tokens = np.asarray(tokens, np.int64)
-            exists = (tokens >= 0) & (tokens < vocabulary)
-            places.append(number * vocabulary + tokens[exists])
-            amounts.append(np.broadcast_to(amount, tokens.shape)[exists])
-        return [np.concatenate(places), np.concatenate(amounts).astype(np.float32)]
+        if not parts:
+            return [np.empty(0, np.int64), np.empty(0, np.float32)]
+        numbers, tokens, amounts = zip(*parts, strict=True)
+        starts = np.repeat(numbers, list(map(len, tokens))) * vocabulary
+        exists = (every := np.concatenate(tokens)) < vocabulary
+        return [(starts + every)[exists], np.concatenate(amounts, dtype=np.float32)[exists]]
 
-    repeated = [(n, *sampler.repeated(text)) for n, (sampler, text) in rows.items()]
+    repeated = [
+        (n, *each) for n, (sampler, text) in rows.items() for each in sampler.repeated(text)
+    ]
     added = [(n, *each) for n, (sampler, text) in rows.items() for each in sampler.additions(text)]
     return joined(repeated) + joined(added)
 

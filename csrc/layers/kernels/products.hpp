@@ -17,7 +17,15 @@ struct Product {
   // One step takes one input in FP32, and two in the narrow formats.
   static constexpr int64_t kInputsInStep = kFormat == Format::kFp32 ? 1 : 2;
   static constexpr int64_t kStepBytes = kFormat == Format::kInt8 ? 32 : 64;
+  // A few rows read each weight once, and should not push all else out of the shared cache.
+  static constexpr int kLocality = kStrips == kNarrowTile ? 2 : 0;
   using Tile = Floats[kMostRows][kAcross];
+
+  // A tile takes one strip from each of a few equal parts of the job. It so reads each part from
+  // its start to its end, which lets the weights be fetched ahead across the ends of strips.
+  static TB_INLINE int64_t gap_of(const ProductJob& job) {
+    return (job.end_strip - job.first_strip) / kStrips;
+  }
 
   // One vector's weights for a step. In BF16, `half` chooses between its two inputs.
   static TB_INLINE Floats load_weights(const char* from, int half) {
@@ -57,18 +65,18 @@ struct Product {
                                                  Tile& tile) {
     constexpr int kHalves = kFormat == Format::kBf16 ? 2 : 1;
     constexpr int64_t kVectorBytes = kStepBytes / kVectorsInStrip;
-    const int64_t strip_bytes = job.matrix.strip_bytes, stride = job.value_stride;
+    const int64_t gap_bytes = gap_of(job) * job.matrix.strip_bytes, stride = job.value_stride;
     const char* end = weights + job.matrix.inputs / kInputsInStep * kStepBytes;
     std::conditional_t<kFormat == Format::kInt8, Ints, Floats> sums[kRows][kAcross] = {};
     do {
       unrolled<kStrips>([&](int s) TB_INLINED {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + s * strip_bytes), 0, 2);
+        __builtin_prefetch(reinterpret_cast<void*>(ahead + s * gap_bytes), 0, kLocality);
       });
       unrolled<kHalves>([&](int half) TB_INLINED {
         asm("" : "+r"(weights));  // The pairs are read again, since no register is left for them.
         Floats factors[kAcross];
         unrolled<kAcross>([&](int v) TB_INLINED {
-          const char* strip = weights + v / kVectorsInStrip * strip_bytes;
+          const char* strip = weights + v / kVectorsInStrip * gap_bytes;
           factors[v] = load_weights(strip + v % kVectorsInStrip * kVectorBytes, half);
         });
         unrolled<kRows>(
@@ -89,7 +97,9 @@ struct Product {
   static TB_INLINE void finish(const ProductJob& job, int64_t top, int64_t rows, int64_t strip,
                                const Tile& tile) {
     unrolled<kAcross>([&](int v) TB_INLINED {
-      const int64_t column = strip * kStrip + v * kLanes, count = job.matrix.outputs - column;
+      const int64_t column =
+          (strip + v / kVectorsInStrip * gap_of(job)) * kStrip + v % kVectorsInStrip * kLanes;
+      const int64_t count = job.matrix.outputs - column;
       const char* header = job.matrix.strips + column / kStrip * job.matrix.strip_bytes;
       const float* biases = reinterpret_cast<const float*>(header) + column % kStrip;
       const Floats bias = load(biases), scale = load(biases + kStrip);
@@ -113,17 +123,17 @@ struct Product {
     const int64_t pace = (kStepBytes - 1) / tiles + 1;
     const int64_t short_tile = job.rows / tiles, long_tiles = job.rows % tiles;
     Tile tile;
-    for (int64_t strip = job.first_strip; strip < job.end_strip; strip += kStrips) {
+    for (int64_t strip = job.first_strip; strip < job.first_strip + gap_of(job); ++strip) {
       const char* weights = job.matrix.strips + strip * strip_bytes + kStripHeaderBytes;
       // Several tiles each fetch a part of the next strips. A lone tile fetches just ahead of
       // itself.
       uintptr_t ahead = reinterpret_cast<uintptr_t>(weights);
-      ahead += tiles == 1 ? kLeadBytes : kStrips * strip_bytes;
+      ahead += tiles == 1 ? kLeadBytes : strip_bytes;
       for (int64_t n = 0, top = 0; n < tiles; ++n) {
         const int64_t rows = short_tile + (n < long_tiles);
         for (int64_t r = top; r < top + rows; ++r) {
           unrolled<kStrips>([&](int s) TB_INLINED {
-            const int64_t place = r * job.result_stride + (strip + s) * kStrip;
+            const int64_t place = r * job.result_stride + (strip + s * gap_of(job)) * kStrip;
             __builtin_prefetch(job.result + place, 1, 2);
             if (job.shortcut) __builtin_prefetch(job.shortcut + place, 0, 2);
           });
