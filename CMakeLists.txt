@@ -56,12 +56,6 @@ add_subdirectory(csrc/strategy)
 # configs/ is the only copy of the templates; `tritonbatch new` reads them from the package.
 install(DIRECTORY configs/ DESTINATION tritonbatch/_templates
   PATTERN __pycache__ EXCLUDE PATTERN deploy EXCLUDE)
-# `tritonbatch new --from` adapts one of these examples, or the chat template.
-foreach(example text_embed rerank text_class entities image_labels transcribe)
-  install(DIRECTORY model_repository/${example} DESTINATION tritonbatch/_examples
-    PATTERN __pycache__ EXCLUDE)
-endforeach()
-
 if(TRITONBATCH_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)

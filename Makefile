@@ -6,7 +6,7 @@ SOURCES := $(filter-out csrc/third_party/%,$(shell find csrc -type f))
 CXX_SOURCES := $(filter %.cpp %.hpp %.cu,$(SOURCES))
 
 .PHONY: install demo test lint format sanitize sanitized-build wheel test-hosts test-releases \
-	test-replicas test-image test-gpu perf perf-gpu
+	test-replicas test-image perf check-gpu
 
 install: $(VENV)/installed
 
@@ -135,14 +135,12 @@ perf: $(VENV)/hosts build/peers/installed
 	$(BIN)/pip install -q ctranslate2==4.9.5
 	$(BIN)/python -m perf $(ONLY)
 
-# These two use $(PYTHON) as it is, with its own torch, and need no network and no Triton.
+# This uses $(PYTHON) as it is, with its own torch, and needs no network and no Triton.
+# With GPU=cpu it is a rehearsal.
 OWN_PYTHON = $(shell $(PYTHON) -c 'import sys; print(sys.executable)')
 
-test-gpu: build/gpu/built
-	cd build/gpu && $(RUN_UNDER) $(OWN_PYTHON) -m pytest --require-gpu $(abspath tests/gpu)
-
-perf-gpu: build/gpu/built
-	cd build/gpu && $(OWN_PYTHON) -m perf.gpu
+check-gpu: build/gpu/built
+	cd build/gpu && $(OWN_PYTHON) -m perf.card $(abspath tests/gpu) $(GPU)
 
 build/gpu/built: CMakeLists.txt $(SOURCES) $(wildcard perf/*.py) $(shell find tritonbatch -name '*.py')
 	cmake -S . -B build/gpu/cmake -DCMAKE_BUILD_TYPE=Release -DTRITONBATCH_CUDA=ON \

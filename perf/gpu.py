@@ -1,94 +1,61 @@
-"""The GPU path: `make perf-gpu`. It needs only torch and NumPy.
+"""The GPU benchmarks, one section in each process: `python -m perf.gpu SECTION [cpu]`.
 
-`python -m perf.gpu cpu` is a dry run of this file's own logic at small sizes. It measures nothing.
+They need no network, since their weights are random. The figures are printed as JSON, for
+`perf.card`. With `cpu` a section only tries its own logic out, at small sizes.
 """
 
+import copy
+import dataclasses
+import functools
+import json
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
+from torch.nn.functional import normalize
 
 import tritonbatch as tb
-from tritonbatch._cli.tools.report import table
-from tritonbatch._engine.definition import Definition, Hooks
-from tritonbatch._engine.engine import Engine
-from tritonbatch._engine.inline import Inline
-from tritonbatch._engine.records import HostCapabilities
-from tritonbatch._schedule.records import Request
-from tritonbatch._spec.config import ModelConfig
 
-from . import gpu_minilm
-from .kernel import MASKED, numpy_loop, token_requests, torch_padding
-from .rounds import HEADING, Figure, rates, ratio
+from .direct import Direct, DirectGenerator, tensor
+from .kernel import numpy_loop
+from .rounds import Figure, mixed_lengths, rates, ratio
 
-DEVICE = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cuda:0")
-REAL = DEVICE.type == "cuda"
+DEVICE = torch.device("cpu" if "cpu" in sys.argv else "cuda:0")
+IS_REAL = DEVICE.type == "cuda"
+HALF = torch.bfloat16 if IS_REAL else torch.float32
+SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "intermediate_size": 64}
+ENCODERS = {
+    "MiniLM": {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536},
+    "BERT-large": {"hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 4096},
+}
+# These are the sizes of Llama 3.2 1B.
+LLAMA = {"hidden_size": 2048, "num_hidden_layers": 16, "intermediate_size": 8192}
+LLAMA |= {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
-def race(**functions: Callable[[], Any]) -> dict[str, list[float]]:
+def race(rounds: int, **functions: Callable[[], Any]) -> dict[str, list[float]]:
     def finished(function: Callable[[], Any]) -> None:
         function()
-        if REAL:
+        if IS_REAL:
             torch.cuda.synchronize(DEVICE)
 
-    waited = {name: lambda f=f: finished(f) for name, f in functions.items()}
-    return rates(waited, 11, 0.3) if REAL else rates(waited, 2, 0.01)
+    waited = {name: functools.partial(finished, each) for name, each in functions.items()}
+    return rates(waited, rounds, 0.2) if IS_REAL else rates(waited, 1, 1e-3)
 
 
-def engine_for(predict: Callable[..., Any], output: dict[str, Any]) -> Callable[..., list[Any]]:
-    """What `execute` does between reading the requests and building the responses."""
-    ids = {"name": "x", "data_type": "TYPE_INT64", "dims": [-1], "allow_ragged_batch": True}
-    config = ModelConfig.read({"max_batch_size": 64, "input": [ids], "output": [output]})
-    outputs = {"y": tb.Output(like="x" if -1 in output["dims"] else None)}
-    definition = Definition(config, Hooks(predict=predict), MASKED, outputs, None, DEVICE)
-    engine = Engine(definition, HostCapabilities(copies_outputs=True))
-    inline = Inline(engine)
-
-    def execute(sent: list[dict[str, np.ndarray]]) -> list[Any]:
-        requests = [Request(None, inputs, 0.0, {}) for inputs in sent]
-        responses = inline.answer(requests)
-        return [responses[request]["y"] for request in requests]
-
-    return execute
-
-
-def round_trip() -> Iterator[Figure]:
-    requests = token_requests(64)
-    rows = [request["x"][0] for request in requests]
-    execute = engine_for(
-        lambda batch: {"y": batch["x"]}, {"name": "y", "data_type": "TYPE_INT64", "dims": [-1]}
-    )
-
-    def per_request() -> list[np.ndarray]:
-        data, _ = torch_padding([torch.from_numpy(row).to(DEVICE) for row in rows])
-        return [data[i : i + 1, : len(row)].cpu().numpy() for i, row in enumerate(rows)]
-
-    def one_copy() -> list[np.ndarray]:
-        data, _ = (each.to(DEVICE) for each in numpy_loop(rows))
-        back = data.cpu().numpy()
-        return [back[i : i + 1, : len(row)] for i, row in enumerate(rows)]
-
-    for peer in (per_request, one_copy):
-        assert all(map(np.array_equal, execute(requests), peer()))
-    found = race(ours=lambda: execute(requests), a=per_request, b=one_copy)
-    yield ratio(
-        "64 token rows in and out, against a copy per request", found["ours"], found["a"], 5
-    )
-    yield ratio("the same, against NumPy padding and one copy", found["ours"], found["b"], 1.5)
-
-
-def bandwidth() -> Iterator[Figure]:
+def collating() -> Iterator[Figure]:
     lengths = np.random.default_rng(0).integers(1400, 1501, 64)
-    hosted = [{"x": np.ones((1, n, 512 if REAL else 8), np.float32)} for n in lengths]
+    hosted = [{"x": np.ones((1, n, 512 if IS_REAL else 8), np.float32)} for n in lengths]
     resident = [{"x": torch.from_numpy(each["x"]).to(DEVICE)} for each in hosted]
     source = tb.collate(resident, device=DEVICE)["x"]
-    pinned = source.cpu().pin_memory() if REAL else source.clone()
+    pinned = source.cpu().pin_memory() if IS_REAL else source.clone()
     target = torch.empty_like(source)
 
     def ten(function: Callable[[], Any]) -> Callable[[], None]:
-        """Back to back, as batches come on a busy server."""
+        """They run back to back, as batches come on a busy server."""
 
         def repeated() -> None:
             for _ in range(10):
@@ -97,54 +64,119 @@ def bandwidth() -> Iterator[Figure]:
         return repeated
 
     found = race(
+        7,
         ours=ten(lambda: tb.collate(hosted, device=DEVICE)),
         pinned=ten(lambda: target.copy_(pinned, non_blocking=True)),
         kernel=ten(lambda: tb.collate(resident, device=DEVICE)),
         device=ten(lambda: target.copy_(source)),
     )
+    yield ratio("collate from the host, against a pinned copy", found["ours"], found["pinned"], 0.9)
     yield ratio(
-        "a large batch from the host, against a pinned copy", found["ours"], found["pinned"], 0.85
-    )
-    yield ratio(
-        "a large batch on the device, against a device copy", found["kernel"], found["device"], 0.8
+        "collate on the device, against a copy there", found["kernel"], found["device"], 0.9
     )
 
 
-def encoder() -> Iterator[Figure]:
-    width, layers, kind = (768, 12, torch.float16) if REAL else (24, 1, torch.float32)
-    layer = torch.nn.TransformerEncoderLayer(
-        width, 12, 4 * width, activation="gelu", batch_first=True
-    )
-    net = torch.nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
-    net, words = net.to(DEVICE, kind).eval(), torch.nn.Embedding(30522, width).to(DEVICE, kind)
+def pooled(net: Any, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    hidden = net(input_ids=ids, attention_mask=mask).last_hidden_state
+    return normalize((mask[:, None].to(hidden.dtype) @ hidden)[:, 0].float())
+
+
+def encoder(name: str) -> Iterator[Figure]:
+    """Both go from token ids on the host to embeddings on the host."""
+    sizes = ENCODERS[name] if IS_REAL else SMALL
+    heads = 12 if sizes["hidden_size"] == 384 else 16
+    with DEVICE:
+        config = transformers.BertConfig(**sizes, num_attention_heads=heads)
+        net = transformers.BertModel(config).to(HALF).eval()
+
+    class Embedder(tb.Model):
+        inputs = {"x": tb.Input(mask="mask")}
+
+        def load(self) -> None:
+            self.net = tb.optimized(net)
+
+        def predict(self, batch: tb.Batch) -> Any:
+            return {"y": pooled(self.net, batch["x"], batch["mask"])}
+
+    tensors = {
+        "input": [tensor("x", "INT64", -1)],
+        "output": [tensor("y", "FP32", config.hidden_size)],
+    }
+    model = Direct(Embedder(), {"max_batch_size": 256} | tensors, DEVICE)
+
+    def ours(rows: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([each["y"] for each in model.execute([{"x": r[None]} for r in rows])])
 
     @torch.inference_mode()
-    def embed(ids: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        return net(words(ids), src_key_padding_mask=None if mask is None else ~mask)[:, 0].float()
+    def padded(rows: list[np.ndarray]) -> np.ndarray:
+        return pooled(net, *(each.to(DEVICE) for each in numpy_loop(rows))).cpu().numpy()
 
-    requests = token_requests(64)
-    rows = [request["x"][0] for request in requests]
-    output = {"name": "y", "data_type": "TYPE_FP32", "dims": [width]}
-    execute = engine_for(lambda batch: {"y": embed(batch["x"], batch["mask"])}, output)
+    # Small batches are bound by the host's launches, and large ones by the device.
+    for count in (32, 256) if IS_REAL else (4,):
+        rows = [np.random.default_rng(n).integers(1000, 30000, n) for n in mixed_lengths(count)]
+        for _ in range(20):  # The planner learns the cost.
+            answers = ours(rows)
+        assert (answers * padded(rows)).sum(1).min() > 0.99, "the embeddings differ"
+        found = race(7, ours=lambda rows=rows: ours(rows), peer=lambda rows=rows: padded(rows))
+        work = f"{name} in BF16, {count} rows of mixed lengths, against padded transformers"
+        yield ratio(work, found["ours"], found["peer"], 2)
 
-    def loop() -> list[np.ndarray]:
-        return [embed(torch.from_numpy(row[None]).to(DEVICE)).cpu().numpy() for row in rows]
 
-    for _ in range(20):  # the planner learns the cost
-        answers = execute(requests)
-    np.testing.assert_allclose(np.concatenate(answers), np.concatenate(loop()), atol=0.05)
-    found = race(
-        ours=lambda: execute(requests),
-        loop=loop,
-        pad=lambda: embed(*(each.to(DEVICE) for each in numpy_loop(rows))).cpu(),
-    )
-    yield ratio("BERT-base-sized encoder, against the loop", found["ours"], found["loop"], 10)
-    yield ratio("the same, against pad-to-longest", found["ours"], found["pad"], 1.5)
+def decoder() -> Iterator[Figure]:
+    sizes = LLAMA if IS_REAL else SMALL | {"vocab_size": 99, "num_attention_heads": 4}
+    with DEVICE:
+        config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, eos_token_id=None)
+        net = transformers.LlamaForCausalLM(config).to(HALF).eval()
+    count, new = (64, 64) if IS_REAL else (3, 4)
+    random = np.random.default_rng(0)
+    prompts = [random.integers(3, config.vocab_size, n).tolist() for n in mixed_lengths(count)]
+    settings = transformers.GenerationConfig(max_new_tokens=new, pad_token_id=0, eos_token_id=-1)
+    # On a CPU, a generator would take the weights away from the peers.
+    model = DirectGenerator(net if IS_REAL else copy.deepcopy(net))
 
+    def ours(prompts: list[list[int]]) -> list[list[int]]:
+        return model.generate([(each, {"max_tokens": new}) for each in prompts])
+
+    def plain(prompts: list[list[int]]) -> list[list[int]]:
+        ids, mask = (t.flip(1).to(DEVICE) for t in numpy_loop([np.array(p[::-1]) for p in prompts]))
+        return net.generate(ids, settings, attention_mask=mask)[:, -new:].tolist()
+
+    def against(name: str, peer: Any, prompts: list[list[int]], target: float | None) -> Figure:
+        pairs = list(zip(ours(prompts), peer(prompts), strict=True))
+        assert all(len(a) == len(b) == new for a, b in pairs), "a text has ended early"
+        found = race(3, ours=lambda: ours(prompts), peer=lambda: peer(prompts))
+        tokens = ([rate * new * len(prompts) for rate in found[k]] for k in ("ours", "peer"))
+        work = f"1B Llama in BF16, {len(prompts)} prompts, against {name}"
+        figure = ratio(work, *tokens, target, "tokens/s")
+        # Random weights leave many near ties, so whole texts need not agree.
+        figure.detail += f"; {sum(a[0] == b[0] for a, b in pairs)} first tokens are the same"
+        return figure
+
+    yield against("generate()", plain, prompts[:1], None)
+    yield against("generate()", plain, prompts, None)
+    # It changes the network's attention, so it gets a copy, and it keeps its cache and its graphs.
+    room = {} if IS_REAL else {"num_blocks": 16, "max_batch_tokens": 256}
+    batching = transformers.ContinuousBatchingConfig(**room)
+    with copy.deepcopy(net).continuous_batching_context_manager(
+        settings, continuous_batching_config=batching
+    ) as manager:
+
+        def continuous(prompts: list[list[int]]) -> list[list[int]]:
+            names = [manager.add_request(each, max_new_tokens=new) for each in prompts]
+            results = (manager.get_result(timeout=60) for _ in names)
+            made = {each.request_id: each.generated_tokens for each in results}
+            return [made[name] for name in names]
+
+        yield against("transformers' continuous batching", continuous, prompts, 2)
+
+
+SECTIONS: dict[str, Callable[[], Iterator[Figure]]] = {
+    "collate": collating,
+    **{name: functools.partial(encoder, name) for name in ENCODERS},
+    "Llama": decoder,
+}
 
 if __name__ == "__main__":
-    if REAL and not torch.cuda.is_available():
-        sys.exit("this benchmark needs a GPU and a CUDA build of torch")
-    figures = [*round_trip(), *bandwidth(), *encoder(), *gpu_minilm.minilm(DEVICE)]
-    print(torch.cuda.get_device_name(DEVICE) if REAL else "A dry run: the figures mean nothing.")
-    print(table([HEADING, *(figure.cells() for figure in figures)]))
+    torch.manual_seed(0)
+    for made in SECTIONS[sys.argv[1]]():
+        print(json.dumps(dataclasses.asdict(made)), flush=True)

@@ -1,4 +1,5 @@
-"""Text to embedding over HTTP, beside an infinity server at its best batch size."""
+"""Text to embedding through OpenAI's API in INT8, beside an infinity server at its best batch
+size."""
 
 import base64
 import statistics
@@ -10,19 +11,20 @@ from pathlib import Path
 import numpy as np
 import urllib3
 
-from tritonbatch.client import Client
-from tritonbatch.testing._samples import generate
+from tritonbatch._cli.tools.server import LOOPBACK
 
 from .callers import post_all
+from .front_end import front_end
 from .peers.tokens import NAMES
 from .rounds import Figure, interleave, mixed_lengths, progress, ratio, sized
 from .servers import infinity
-from .serving import PEERS, add_model, serve, workspace
+from .serving import PEERS, add_pretrained, sentence, serve, workspace
 
 ENVIRONMENT = Path(__file__).parents[1] / "build" / "infinity"
 REQUIREMENTS = PEERS / "infinity-requirements.txt"
 BATCH_SIZES = (4, 8, 16, 32)
-CALLERS, ROUNDS, REQUESTS = 64, 9, 128
+ENGINES = {"torch": NAMES["minilm"], "optimum": "Xenova/all-MiniLM-L6-v2"}
+CALLERS, ROUNDS, REQUESTS = 64, 7, 128
 # infinity closes a connection that was idle during the other's turn, perhaps just as it is used.
 HTTP = urllib3.PoolManager(
     maxsize=CALLERS, timeout=120, retries=urllib3.Retry(2, allowed_methods=None)
@@ -43,19 +45,9 @@ def install() -> Path:
     return ENVIRONMENT / "bin" / "infinity_emb"
 
 
-def ask_triton(url: str) -> Ask:
+def asker(url: str, model: str) -> Ask:
     def ask(text: str) -> np.ndarray:
-        body = {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": [text]}]}
-        reply = HTTP.request("POST", f"{url}/v2/models/ours/infer", json=body).json()
-        return np.array(reply["outputs"][0]["data"], np.float32)
-
-    return ask
-
-
-def ask_infinity(url: str, batch_size: int) -> Ask:
-    def ask(text: str) -> np.ndarray:
-        # Its answers cost least in base64.
-        body = {"model": str(batch_size), "input": [text], "encoding_format": "base64"}
+        body = {"model": model, "input": [text], "encoding_format": "base64"}
         reply = HTTP.request("POST", url, json=body).json()
         return np.frombuffer(base64.b64decode(reply["data"][0]["embedding"]), np.float32)
 
@@ -75,28 +67,25 @@ def race(contenders: dict[str, Ask], draws: list[list[str]]) -> dict[str, list[f
 
 def run() -> Iterator[Figure]:
     program = install()
-    yield against(program, "torch", NAMES["minilm"], 2.0)
-    yield against(program, "optimum", "Xenova/all-MiniLM-L6-v2", None)
-
-
-def against(program: Path, engine: str, model: str, target: float | None) -> Figure:
     with workspace() as home:
-        add_model(home, "ours", "text_embed")
-        with serve(home) as server, infinity(program, home, engine, model, BATCH_SIZES) as url:
-            with Client(server.url("grpc"), "ours") as client:
-                samples = generate(client._config, mixed_lengths((ROUNDS + 2) * REQUESTS))
-            texts = [each["text"].item().decode() for each in samples]
-            count = sized(REQUESTS, 8)
-            draws = [texts[first : first + count] for first in range(0, len(texts), REQUESTS)]
+        add_pretrained(home, "ours", NAMES["minilm"], "--dtype=int8")
+        with serve(home, supply_strategy=True) as server, front_end(server) as port:
+            ours = asker(f"http://{LOOPBACK}:{port}/v1/embeddings", "ours")
+            for engine, model in ENGINES.items():
+                with infinity(program, home, engine, model, BATCH_SIZES) as url:
+                    yield against(ours, url, engine)
 
-            ours = ask_triton(server.url("http"))
-            peers = {str(size): ask_infinity(url, size) for size in BATCH_SIZES}
-            for text in texts[:8]:
-                for peer in peers.values():
-                    np.testing.assert_allclose(peer(text), ours(text), atol=1e-4)
 
-            trial = race({"ours": ours, **peers}, draws[:2])  # This also warms both servers up.
-            best = max(peers, key=lambda size: statistics.mean(trial[size]))
-            found = race({"ours": ours, "infinity": peers[best]}, draws[2:])
-    work = f"text to embedding over HTTP, against infinity's {engine} engine with batches of {best}"
-    return ratio(work, found["ours"], found["infinity"], target)
+def against(ours: Ask, url: str, engine: str) -> Figure:
+    lengths, count = mixed_lengths((ROUNDS + 2) * REQUESTS), sized(REQUESTS, 8)
+    texts = [sentence(min(words, 254), number) for number, words in enumerate(lengths)]
+    draws = [texts[first : first + count] for first in range(0, len(texts), REQUESTS)]
+    peers = {str(size): asker(url, str(size)) for size in BATCH_SIZES}
+    cosine = min(peers["4"](text) @ ours(text) for text in texts[:32])
+    trial = race({"ours": ours, **peers}, draws[:2])  # This also warms both servers up.
+    best = max(peers, key=lambda size: statistics.mean(trial[size]))
+    found = race({"ours": ours, "infinity": peers[best]}, draws[2:])
+    work = f"embeddings in INT8, against infinity's engine {engine} with batches of {best}"
+    figure = ratio(work, found["ours"], found["infinity"], 2)
+    figure.detail += f"; their least cosine is {cosine:.4f}"
+    return figure

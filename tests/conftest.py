@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-_SLOWEST = ("test_templates.py", "test_from.py", "test_docs.py")
+_SLOWEST = ("test_openai.py", "test_templates.py", "test_from.py", "test_docs.py")
 _SLOWEST += ("test_served.py", "test_bench.py", "test_tune.py", "test_build.py")
 
 

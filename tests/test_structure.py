@@ -17,25 +17,29 @@ MAY_IMPORT = {
     "_spec": {"_errors", "_kernel"},
     "_strategy": {"_errors"},
     "_log": set(),
-    "_hub": set(),
     "_schedule": CORE,
     "_tensors": {*CORE, "_device_kernel", "_log"},
     "_engine": {*CORE, "_log", "_schedule", "_tensors"},
     "_state": {*CORE, "_schedule", "_tensors", "_engine"},
     "_networks": {"_errors", "_layers", "_log", "_schedule"},
     "_generation": {*CORE, "_layers", "_log", "_schedule", "_tensors", "_engine", "_networks"},
-    "decode": {*CORE, "_hub", "_tensors"},
+    "decode": {*CORE, "_tensors"},
+    "_pipelines": {"_errors"},
     "hosts": {
         *CORE,
         *("_log", "_strategy", "_schedule", "_tensors", "_engine", "_state"),
-        *("_networks", "_generation", "decode"),
+        *("_networks", "_generation", "_pipelines", "decode"),
     },
     "client": CORE,
     "testing": {
         *CORE,
         *("_strategy", "_schedule", "_tensors", "_engine", "_networks", "hosts", "client"),
     },
-    "_cli": {*CORE, "_hub", "_strategy", "_schedule", "client", "testing"},
+    "_openai": {"_spec", "client"},
+    "_cli": {
+        *CORE,
+        *("_strategy", "_schedule", "_networks", "_pipelines", "client", "testing", "_openai"),
+    },
     "__main__": {"_cli"},
     "__init__": {*CORE, "_log", "_networks", "_tensors", "decode", "hosts"},
 }
@@ -78,7 +82,7 @@ def test_no_import_leads_in_a_circle():
 def test_torch_is_imported_in_its_own_modules_and_only_on_need():
     users = {m for m in MODULES if any(each.partition(".")[0] == "@torch" for each in imports(m))}
     assert {
-        each for each in users if not each.startswith(("_networks.", "_generation."))
+        each for each in users if not each.startswith(("_networks.", "_generation.", "_pipelines."))
     } == MAY_IMPORT_TORCH
     code = "import sys, tritonbatch as tb, tritonbatch.testing; tb.Model, tb.Batcher, tb.decode\n"
     subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], check=True)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .hosts._triton.forward import forward
     from .hosts._triton.generator import Generator
     from .hosts._triton.model import Model, script
+    from .hosts._triton.pipeline import Pipeline
 
 # In a clone, this folder shadows the installed copy, which alone has the compiled kernel. Triton's
 # stub looks in the working directory first, so that would happen to every model served from there.
@@ -33,6 +34,7 @@ __all__ = [
     "Model",
     "Options",
     "Output",
+    "Pipeline",
     "RequestError",
     "State",
     "collate",
@@ -51,6 +53,7 @@ _LAZY = {
     "Batcher": ".hosts._triton.batcher",
     "Generator": ".hosts._triton.generator",
     "Model": ".hosts._triton.model",
+    "Pipeline": ".hosts._triton.pipeline",
     "collate": "._tensors.standalone",
     "decode": ".decode",
     "forward": ".hosts._triton.forward",

@@ -72,13 +72,13 @@ def test_a_wheel_with_another_hash_is_refused(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_gpu_benchmark_s_dry_run_needs_no_triton():
-    code = "import runpy, sys; sys.modules['tritonclient'] = None\n"
-    code += "runpy.run_module('perf.gpu', run_name='__main__')"
+def test_the_gpu_benchmarks_rehearse_with_no_triton():
+    code = "import sys; sys.modules['tritonclient'] = None; from perf.gpu import SECTIONS\n"
+    code += "print([len([*SECTIONS[name]()]) for name in ('collate', 'MiniLM', 'Llama')])"
     ran = subprocess.run(
         [sys.executable, "-c", code, "cpu"], cwd=ROOT, capture_output=True, text=True
     )
-    assert ran.stdout.count("against a") >= 3, ran.stderr
+    assert ran.stdout.endswith("[2, 1, 3]\n"), ran.stderr
 
 
 def test_what_the_model_raises_is_shown_since_its_log_is_not(command, tmp_path):

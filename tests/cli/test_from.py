@@ -1,10 +1,14 @@
 """`tritonbatch new --from`: each kind of model against the library that it comes from."""
 
+import base64
+import importlib.util
 import io
 import json
 import re
+import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -26,7 +30,9 @@ EXAMPLES = {
     "microsoft/resnet-50": "model_repository/image_labels",
     "openai/whisper-tiny": "model_repository/transcribe",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "configs/chat",
+    "distilbert/distilbert-base-cased-distilled-squad": "model_repository/answer",
 }
+CROSSING = {"vocab_size": 30522, "is_decoder": True, "add_cross_attention": True}
 TEXTS = ["Ada Lovelace lived in São Paulo and Zurich.", "Hi", "The ship left Lisbon late. " * 3]
 
 
@@ -55,11 +61,11 @@ def answers(new, triton, request):
 def test_the_examples_are_what_the_command_writes(new, name):
     folder = new(name)
     for file in ("config.pbtxt", "1/model.py", "samples.jsonl"):
-        unpinned = re.sub(r"REVISION = .*\n|, revision=REVISION", "", (folder / file).read_text())
+        unpinned = re.sub(r"REVISION = .*", 'REVISION = "main"', (folder / file).read_text())
         assert unpinned == (ROOT / EXAMPLES[name] / file).read_text()
     code = (folder / "1/model.py").read_text()
     assert re.search(r'(?m)^REVISION = "[0-9a-f]{40}"$', code)
-    assert code.count("(NAME") == code.count("revision=REVISION")
+    assert code.count("NAME,") == code.count("revision=REVISION")
     assert (folder / "batchstrategy.so").exists()
 
 
@@ -163,15 +169,16 @@ def test_a_doubtful_kind_asks_for_the_task(new, refusal, tmp_path, folder, card,
     name = saved(net, tmp_path / folder)
     if card:
         (tmp_path / folder / "README.md").write_text(f"---\npipeline_tag: {card}\n---\n")
-    assert re.search(f"meant for {meant}, which .* cannot serve .* --task {task}", refusal(name))
-    assert f"served for {task}, not for {meant}" in refusal(name, "--task", meant)
+    assert re.search(f"meant for {meant}.* --task {task}", refusal(name))
+    if not labels:
+        assert re.search(f"served for {task}.*, not for {meant}", refusal(name, "--task", meant))
     assert new(name, "m", "--task", task).is_dir()
 
 
 def test_the_task_chooses_between_ranking_and_scoring_one_text(new, refusal, tmp_path):
     settings = {"vocab_size": 30522, "num_labels": 1, "problem_type": "regression"}
     name = saved(build("bert", "ForSequenceClassification", **settings), tmp_path / "net")
-    assert "add --task text-ranking or --task text-classification" in refusal(name)
+    assert "add --task text-ranking or --task text-classification or" in refusal(name)
     assert "passages" in (new(name, "a", "--task=text-ranking") / "config.pbtxt").read_text()
     with LocalModel(new(name, "b", "--task=text-classification")) as model:
         found = model.execute([{"text": each} for each in TEXTS])
@@ -301,16 +308,12 @@ def test_a_translator_gives_the_text_of_generate(new):
             {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_embd": "wide"},
             "cannot be read",
         ),
-        ({"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]}, "--template ragged"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "has no weights"),
         ({"model_type": "gpt2", "architectures": ["GPT2ForSequenceClassification"]}, "pad_token"),
         ({"model_type": "xlnet", "architectures": ["XLNetForTokenClassification"]}, "no greatest"),
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "--template text"),
-        ({"model_type": "detr", "architectures": ["DetrForObjectDetection"]}, "is a DetrFor"),
-        ({"architectures": ["BertForQuestionAnswering"]}, "is a BertForQuestionAnswering"),
-        ({"architectures": ["Dinov2Model"]}, "is a Dinov2Model"),
-        ({"architectures": ["VisionEncoderDecoderModel"]}, "--template ragged"),
-        ({"architecture": "resnet18", "pretrained_cfg": {}}, "is a timm model"),
+        ({"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForXVector"]}, "--template ragged"),
+        ({"model_type": "bert", "architectures": ["BertForMultipleChoice"]}, "--task feature-"),
+        ({"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"]}, "is a Llava"),
         ({"model_type": "bert", "architectures": ["Own"], "auto_map": {"a": "b"}}, "remote code"),
     ],
 )
@@ -324,13 +327,82 @@ def test_what_it_cannot_serve_is_refused_and_nothing_is_written(command, tmp_pat
     assert not (tmp_path / "models").exists()
 
 
-def test_an_adapter_and_an_onnx_export_are_named_as_such(refusal, tmp_path):
+def test_an_onnx_export_and_another_kind_of_adapter_are_named_as_such(refusal, tmp_path):
     name = saved(build("bert", "ForSequenceClassification"), folder := tmp_path / "net")
     (folder / "model.safetensors").rename(folder / "model_quantized.onnx")
     assert "is an ONNX export" in refusal(name)
     (folder / "config.json").unlink()
-    change(folder / "adapter_config.json", peft_type="LORA", base_model_name_or_path="base")
-    assert "is a LORA adapter for 'base'" in refusal(name)
+    change(folder / "adapter_config.json", peft_type="P_TUNING", base_model_name_or_path="base")
+    assert "is a P_TUNING adapter for 'base'" in refusal(name)
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("timm")), reason="timm is installed")
+def test_a_timm_model_names_the_package_that_it_needs(refusal, tmp_path):
+    name = saved(build("bert"), tmp_path / "net")
+    config = {"architecture": "resnet18", "num_classes": 9, "pretrained_cfg": {}}
+    (tmp_path / "net/config.json").write_text(json.dumps(config))
+    assert re.search("needs a package that is missing: .*timm", refusal(name))
+
+
+def adapted(tmp_path, base, kind, auto_class, **options):
+    """Saves an adapter that changes the answers. Gives its folder and the network with it."""
+    net = auto_class.from_pretrained(saved(base, tmp_path / "base"), **options)
+    config = peft.LoraConfig(task_type=kind, init_lora_weights=False)
+    (net := peft.get_peft_model(net, config).eval()).save_pretrained(tmp_path / "adapter")
+    return str(tmp_path / "adapter"), net
+
+
+def test_an_adapter_for_a_generator_is_copied_in_with_its_base(new, refusal, tmp_path):
+    base = build("llama", "ForCausalLM", vocab_size=30522)
+    name, net = adapted(tmp_path, base, "CAUSAL_LM", transformers.AutoModelForCausalLM)
+    folder = new(name, "m", "--copy-weights").rename(tmp_path / "moved")
+    saved(build("llama", "ForCausalLM", num_hidden_layers=1), tmp_path / "base")
+    assert "does not fit the LlamaForCausalLM of its base" in refusal(name)
+    shutil.rmtree(name)
+    with LocalModel(folder) as model:
+        found = text_of(model.infer(ask("Hi")))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    ids = tokenizer("Hi", return_tensors="pt").input_ids
+    texts = [tokenizer.decode(n.generate(ids, max_new_tokens=12)[0], True) for n in (net, base)]
+    assert "hi" + found == texts[0] != texts[1]
+
+
+def test_an_adapter_brings_its_own_head(new, tmp_path):
+    base, head = build("bert", vocab_size=30522), transformers.AutoModelForSequenceClassification
+    name, net = adapted(tmp_path, base, "SEQ_CLS", head, num_labels=3)
+    with LocalModel(new(name)) as model:
+        found = model.execute([{"text": each} for each in TEXTS])
+    peer = transformers.pipeline("text-classification", net.merge_and_unload(), tokenizer=MINILM)
+    assert_labels(found, peer(TEXTS))
+
+
+def test_a_revision_is_pinned_and_copied_weights_need_no_hub(new, refusal, monkeypatch, tmp_path):
+    commit = re.search('REVISION = "(.*)"', (new(MINILM, "a") / "1/model.py").read_text())[1]
+    folder = new(MINILM, "b", "--revision", commit, "--copy-weights", "--dtype", "int8")
+    assert "--revision" in refusal(folder / "1/weights", "--revision", "main")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    with LocalModel(folder) as model:
+        found = model.infer({"text": TEXTS})["embedding"]
+    expected = SentenceTransformer(str(folder / "1/weights")).encode(TEXTS)
+    assert 0.997 < (found * expected).sum(1).min() < 1 - 1e-6
+
+
+def test_a_reader_of_images(new, tmp_path):
+    towers = build("vit", image_size=32, patch_size=8), build("bert", "ForCausalLM", **CROSSING)
+    net = transformers.VisionEncoderDecoderModel(encoder=towers[0], decoder=towers[1]).eval()
+    net.generation_config.update(decoder_start_token_id=101, max_new_tokens=6)
+    pixels = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    words = transformers.AutoTokenizer.from_pretrained(MINILM)
+    for each in (net, processor := transformers.TrOCRProcessor(pixels, words)):
+        each.save_pretrained(tmp_path / "net")
+    folder = new("net")
+    requests = list(map(json.loads, (folder / "samples.jsonl").read_text().splitlines()))
+    with LocalModel(folder) as model:
+        found = [each["text"].item().decode() for each in model.execute(requests)]
+    images = [Image.open(io.BytesIO(base64.b64decode(each["image"]))) for each in requests]
+    tokens = net.generate(processor(images, return_tensors="pt").pixel_values)
+    assert found == words.batch_decode(tokens, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(

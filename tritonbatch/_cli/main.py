@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from .._errors import ToolError
-from . import bench, check, new, plugin, probe, serve, tune
+from . import bench, check, new, openai, plugin, probe, serve, tune
 
 _COMMANDS = {
     "new": new,
     "check": check,
     "plugin": plugin,
     "serve": serve,
+    "openai": openai,
     "probe": probe,
     "bench": bench,
     "tune": tune,

@@ -1,29 +1,31 @@
 """Write a config and a model.py that serve as they are.
 
-With --from, they serve that Hugging Face model: an embedder, a reranker, a classifier of texts,
-tokens or images, a text generator, or Whisper.
+With --from, they serve that Hugging Face model or LoRA adapter: an embedder, a reranker, a text
+generator, Whisper, or a model for any pipeline task that takes one text, image or recording.
 
 Nothing is overwritten. A template of several models puts the others beside MODEL_DIR.
 A model with priority levels also gets the batch strategy; see `plugin`.
 """
 
 import argparse
+import contextlib
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 from .._errors import ToolError
 from .._strategy import FILE_NAME
+from .pretrained.drafts import make_draft
+from .pretrained.tasks import TASKS
 from .tools import strategy
-from .tools.checkpoint import TASKS
-from .tools.pretrained import adapt
 
 
-def _templates(shelf: str = "_templates") -> dict[str, Path]:
+def _templates() -> dict[str, Path]:
     # An editable install keeps built files apart from the sources, so every part is searched.
     package = sys.modules["tritonbatch"].__path__
-    configs = (each for part in package for each in Path(part).glob(f"{shelf}/*/config.pbtxt"))
+    configs = (each for part in package for each in Path(part).glob("_templates/*/config.pbtxt"))
     return {config.parent.name: config.parent for config in sorted(configs)}
 
 
@@ -50,6 +52,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=("fp32", "int8", "bf16", "fp16"),
         help="with --from, the type in which it multiplies; the others trade precision for speed",
+    )
+    parser.add_argument(
+        "--revision", metavar="REV", help="with --from, the hub's branch, tag or commit to pin"
+    )
+    parser.add_argument(
+        "--copy-weights",
+        action="store_true",
+        help="with --from, put the model's files into the folder, which then needs no network",
     )
     parser.epilog = "templates:\n" + "\n".join(
         f"  {name:9}" + (folder / "config.pbtxt").read_text().partition("\n")[0].lstrip("#")
@@ -91,19 +101,28 @@ def run(options: argparse.Namespace) -> int:
         raise ToolError(
             f"the name is '{directory.name}', expected letters, digits, '_', '-' or '.'"
         )
-    for flag in ("task", "dtype"):
+    for flag in ("task", "dtype", "revision", "copy_weights"):
         if getattr(options, flag) and not options.model:
-            raise ToolError(f"got --{flag} by itself, expected it with --from NAME")
+            raise ToolError(
+                f"got --{flag.replace('_', '-')} by itself, expected it with --from NAME"
+            )
+    copies = {}
     if options.model:
-        draft = adapt(options.model, options.task, options.dtype)
-        files = _files((_templates() | _templates("_examples"))[draft.example], directory)
-        files = {path: draft.applied_to(path.name, text) for path, text in files.items()}
+        choices = (options.revision, options.task, options.dtype, options.copy_weights)
+        draft = make_draft(options.model, *choices)
+        files = {directory / name: text for name, text in draft.files.items()}
+        copies = {directory / name: source for name, source in draft.copies.items()}
         print(f"'{options.model}' is served for the task {draft.task}")
     else:
         files = _files(_templates()[options.template], directory)
-    for path in files:
+    for path in (*files, *copies):
         if path.exists() or path.is_symlink():
             raise ToolError(f"{path} exists already, so nothing was written")
+    with contextlib.ExitStack() as undoing:  # Half of the weights would only block the next try.
+        for path, source in copies.items():
+            undoing.callback(shutil.rmtree, path, ignore_errors=True)
+            source.copy_to(path)
+        undoing.pop_all()
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:

@@ -17,7 +17,8 @@ from pathlib import Path
 import urllib3
 
 from .._errors import ToolError
-from .tools.server import Server, unescaped
+from . import openai
+from .tools.server import LOOPBACK, Server, unescaped
 
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 5  # Before a restart, the other models have so long to finish their requests.
@@ -54,9 +55,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
             f"--{name}-port", type=int, default=port, metavar="N", help="default: %(default)s"
         )
     parser.add_argument("--verbose", action="store_true", help="show Triton's whole start-up log")
+    openai.add_flags(parser, default_port=None)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.openai_port is None:
+        if options.api_key:
+            raise ToolError("got --api-key, which guards only --openai-port, expected that too")
+        return _serve(options, [])
+    with openai.front_end(options, _grpc_url(options)) as (url, _):
+        return _serve(options, [f"OpenAI's API at {url}"])
+
+
+def _grpc_url(options: argparse.Namespace) -> str:
+    """That of the server which is about to start."""
+    server = Server(options.repository, flags=options.flags)
+    if (server.flag("--allow-grpc") or "true").lower() not in ("true", "1", "on"):
+        raise ToolError("got --openai-port with gRPC switched off, expected it to be on")
+    host = server.flag("--grpc-address") or LOOPBACK
+    return f"grpc://{LOOPBACK if host == '0.0.0.0' else host}:{options.grpc_port}"
+
+
+def _serve(options: argparse.Namespace, other_urls: list[str]) -> int:
     is_verbose = options.verbose or any(flag.startswith("--log-verbose") for flag in options.flags)
     echo = _Echo(is_verbose)
     ports = (options.http_port, options.grpc_port, options.metrics_port)
@@ -66,10 +86,8 @@ def run(options: argparse.Namespace) -> int:
         with Server(options.repository, ports, flags, echo, supply_strategy=True) as server:
             echo.shows_all = True
             try:
-                urls = (
-                    f"{server.url('http')}, {server.url('grpc')}, {server.url('metrics')}/metrics"
-                )
-                print(f"Ready: {urls}. Ctrl-C stops it.", flush=True)
+                urls = [server.url("http"), server.url("grpc"), f"{server.url('metrics')}/metrics"]
+                print(f"Ready: {', '.join([*urls, *other_urls])}. Ctrl-C stops it.", flush=True)
                 if not (dead := _watch(server)):
                     return 0
             except KeyboardInterrupt:

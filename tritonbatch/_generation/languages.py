@@ -11,7 +11,7 @@ from .settings import Settings
 UNKNOWN_LANGUAGE = -1  # It holds the place of the language that Whisper is yet to detect.
 
 
-def speech_prompt(net: Any, config: Any, settings: Settings) -> list[int]:
+def speech_prompt(net: Any, tokenizer: Any, config: Any, settings: Settings) -> list[int]:
     """The tokens that Whisper's own `generate()` would start with."""
     for name in ("language", "task"):
         if value := getattr(settings, name):
@@ -21,7 +21,8 @@ def speech_prompt(net: Any, config: Any, settings: Settings) -> list[int]:
     if settings.task and settings.task not in config.task_to_id:
         found = f"setting 'task' is {settings.task!r:.80}"
         raise RequestError(f"{found}, expected one of {list(config.task_to_id)}")
-    config.return_timestamps = bool(getattr(config, "return_timestamps", None))
+    is_timed = settings.return_timestamps or getattr(config, "return_timestamps", None)
+    config.return_timestamps = bool(is_timed)
     # A row detects its language in its own first step, so this stand-in only marks the place.
     unknown = torch.tensor([UNKNOWN_LANGUAGE])
     stand_in = types.SimpleNamespace(detect_language=lambda **_: unknown, device="cpu")
@@ -33,7 +34,19 @@ def speech_prompt(net: Any, config: Any, settings: Settings) -> list[int]:
         codes = [each.strip("<|>") for each in config.lang_to_id]
         found = f"setting 'language' is {settings.language!r:.80}"
         raise RequestError(f"{found}, expected a name such as 'french' or one of {codes}") from None
-    return list(tokens[0].tolist())
+    return [*_earlier_text(tokenizer, settings.prompt, net.config), *tokens[0].tolist()]
+
+
+def _earlier_text(tokenizer: Any, prompt: str | None, config: Any) -> list[int]:
+    """Whisper takes a prompt for what was said before. Its end may fill half of the context."""
+    if not prompt:
+        return []
+    try:
+        marker, *words = tokenizer.get_prompt_ids(prompt, return_tensors="np").tolist()
+    except (ValueError, TypeError):
+        found = f"setting 'prompt' is {prompt!r:.80}"
+        raise RequestError(f"{found}, expected text with no special token") from None
+    return [marker, *words[-(config.max_target_positions // 2 - 1) :]]
 
 
 def set_target_language(tokenizer: Any, config: Any, language: str) -> None:

@@ -10,7 +10,7 @@ from .rows import Row
 
 
 class OwnCache:
-    """One row's state in the network's own form. It holds as many beams as the search will have.
+    """One row's state in the network's own form. It holds as many beams as the row may have.
 
     Args:
         first_tokens: So many tokens go in at once. Later ones go in one by one, as they first did.
@@ -47,7 +47,7 @@ class OwnCache:
         """Computes the tokens before `end` that it does not hold, and gives each beam's logits."""
         net, arguments, ids = self._net, self._arguments, self._ids(row, end)
         if row.parents and self._has_run:
-            self._reorder(torch.tensor(row.parents, device=net.device))
+            self._reorder(torch.tensor(self._filled(row.parents), device=net.device))
         row.parents = None
         if self._has_run:
             new = 1 if arguments["use_cache"] else None
@@ -67,8 +67,12 @@ class OwnCache:
         return _bytes_in(self._arguments, set())
 
     def _ids(self, row: Row, end: int) -> torch.Tensor:
-        ids = torch.tensor([beam[:end] for beam in row.beams], device=self._net.device)
-        return ids.expand(self._width, -1).contiguous()
+        beams = self._filled([beam[:end] for beam in row.beams])
+        return torch.tensor(beams, device=self._net.device)
+
+    def _filled(self, beams: list[Any]) -> list[Any]:
+        """The last beam stands in for those that have not branched yet, or have ended."""
+        return beams + beams[-1:] * (self._width - len(beams))
 
     def _reorder(self, parents: torch.Tensor) -> None:
         for name in (each for each in ALL_CACHE_NAMES if self._arguments.get(each) is not None):

@@ -5,6 +5,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,12 +16,17 @@ from .._errors import ConfigError, RequestError
 from .._networks.tables import Tables
 from .._tensors.arrays import is_array
 from .chats import ChatTemplate
+from .grammars import Grammars, Matcher, requested_grammar
 from .languages import set_target_language, speech_prompt
 from .settings import NAMES, Settings
+from .tools import Tools
 
-OPTIONAL_OUTPUTS = ("finish_reason", "num_input_tokens", "num_output_tokens")
-_UNSUPPORTED = ("return_logprobs", "return_cumulative_logprob", "embedding_request")
-_SPEECH_SETTINGS = ("task", "no_speech_threshold", "compression_ratio_threshold")
+# Each is sent if the input `return_<name>` is true. With no such input, the first ones always are.
+_USUAL_OUTPUTS = ("finish_reason", "num_input_tokens", "num_output_tokens")
+_COSTLY_OUTPUTS = ("logprobs", "cumulative_logprob")
+_SPEECH_LIMITS = ("no_speech_threshold", "compression_ratio_threshold")
+_SPEECH_SETTINGS = ("task", "prompt", "return_timestamps", *_SPEECH_LIMITS)
+_SILENCE = 3e-4  # No sample of a silent recording is louder than this, which is -70 dB.
 # These searches are no part of transformers itself, which would fetch code from the hub for them.
 _REMOTE_SEARCHES = ("penalty_alpha", "dola_layers", "force_words_ids", "constraints")
 _MOST_BYTES_PER_TOKEN = 64  # A longer text is refused before it is tokenized.
@@ -39,6 +45,9 @@ class Job:
         unwanted: The outputs that the client has not switched on.
         public_tokens: So many of the first tokens are the author's own text.
         seconds: The length of a recording.
+        is_silent: Whether that recording is too quiet to hold any speech.
+        rivals: So many of the best tokens get log probabilities. With None, no token does.
+        call_opening: What the model writes before it calls one of the `tools`.
     """
 
     prompt: list[int]
@@ -52,10 +61,19 @@ class Job:
     unwanted: tuple[str, ...] = ()
     public_tokens: int = 0
     seconds: float = math.inf
+    is_silent: bool = False
+    rivals: int | None = None
+    grammar: Future[Matcher] | None = None
+    tools: Tools | None = None
+    call_opening: str | None = ""
+
+    @property
+    def searches(self) -> bool:
+        return bool((self.config.num_beams or 1) > 1)
 
     @property
     def beams(self) -> int:
-        return int(self.config.num_beams or 1)
+        return int(self.config.num_beams or 1) * self.settings.n
 
     @property
     def input_tokens(self) -> int:
@@ -112,6 +130,10 @@ class JobMaker:
             config.bos_token_id,
         )
         config.decoder_start_token_id = next((each for each in starts if each is not None), 0)
+        self._grammars: Grammars | None = None
+        if net.main_input_name == "input_ids":
+            ends = [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
+            self._grammars = Grammars(self.tokenizer, decoder.vocab_size, ends)
         self._template = ChatTemplate(self.tokenizer, system_prompt)
         self._openings = [
             self._encode("prefix", text, add_special_tokens=special)
@@ -121,42 +143,70 @@ class JobMaker:
 
     def make(self, row: Mapping[str, Any], settings: Settings) -> Job:
         row = {name: plain(name, value) for name, value in row.items()}
-        for name in (*_UNSUPPORTED, *["image"] * (self.net.main_input_name == "input_ids")):
+        for name in ("embedding_request", *["image"] * (self.net.main_input_name == "input_ids")):
             if np.any(row.get(name, False)):
                 raise RequestError(f"input '{name}' is set, which this model does not support")
         for name in () if self.is_speech else _SPEECH_SETTINGS:
             if getattr(settings, name) is not None:
                 raise RequestError(f"got the setting '{name}', which this model does not have")
-        text, public = "", 0
+        text, public, tools = "", 0, Tools.read(settings)
+        if tools and not row.get("messages"):
+            raise RequestError(
+                "got the setting 'tools' without the input 'messages', expected both"
+            )
         if self.net.main_input_name != "input_ids":
             job = self.job(None, self._features(row), settings)
         elif self.has_encoder:
-            job = self.job(None, torch.tensor([self._tokens(row)[1]]), settings)
+            job = self.job(None, torch.tensor([self._tokens(row, tools)[1]]), settings)
         else:
-            text, ids = self._tokens(row)
+            text, ids = self._tokens(row, tools)
             job = self.job(ids, None, settings)
             public = max((len(os.path.commonprefix([ids, o])) for o in self._openings), default=0)
         if "audio" in row:
-            job = replace(job, seconds=len(row["audio"]) / self._sampling_rate())
+            is_silent = float(abs(row["audio"]).max()) <= _SILENCE if len(row["audio"]) else True
+            seconds = len(row["audio"]) / self._sampling_rate()
+            job = replace(job, seconds=seconds, is_silent=is_silent)
         streams = bool(row.get("stream"))
         echo = "" if streams or row.get("exclude_input_in_output") else text
-        unwanted = tuple(name for name in OPTIONAL_OUTPUTS if not row.get(f"return_{name}", True))
-        return replace(job, streams=streams, echo=echo, unwanted=unwanted, public_tokens=public)
+        job = replace(job, streams=streams, echo=echo, public_tokens=public, tools=tools)
+        return self._with_grammar(_with_outputs(job, row))
+
+    def _with_grammar(self, job: Job) -> Job:
+        wanted, tools = requested_grammar(job.settings), job.tools
+        if tools and tools.is_required:
+            wanted = "tools", tools.grammar()
+        elif tools and wanted:
+            raise RequestError(
+                f"got the setting '{wanted[0]}', which leaves no way to call a tool. With it, "
+                "'tool_choice' is expected to be 'none', 'required' or a function"
+            )
+        elif tools:
+            return replace(job, call_opening=self._template.call_opening())
+        if not wanted:
+            return job
+        if not self._grammars:
+            raise RequestError(f"got the setting '{wanted[0]}', which this model does not have")
+        _refuse_beams(job, wanted[0])
+        job.config.forced_bos_token_id = job.config.forced_eos_token_id = None
+        return replace(job, grammar=self._grammars.compile(*wanted))
 
     def job(self, prompt: list[int] | None, source: torch.Tensor | None, settings: Settings) -> Job:
         """With no `prompt`, the decoder starts as `generate()` would start it."""
         config = copy.copy(self.config)
         vars(config).update(settings.for_generate())
         if self.is_speech:
-            prompt = speech_prompt(self.net, config, settings)
+            prompt = speech_prompt(self.net, self.tokenizer, config, settings)
         elif settings.language:
             set_target_language(self.tokenizer, config, settings.language)
         prompt = prompt or [config.decoder_start_token_id]
         stop_ids = frozenset(settings.stop_token_ids)
         if config.eos_token_id is not None and not settings.ignore_eos:
             stop_ids |= frozenset(np.ravel(config.eos_token_id).tolist())
-        if max(settings.stop_token_ids, default=0) >= self._vocabulary:
-            raise RequestError(f"setting 'stop_token_ids' has an id above {self._vocabulary - 1}")
+        named = {"stop_token_ids": settings.stop_token_ids, "logit_bias": dict(settings.logit_bias)}
+        for name in (
+            name for name, ids in named.items() if max(ids, default=0) >= self._vocabulary
+        ):
+            raise RequestError(f"setting '{name}' has an id above {self._vocabulary - 1}")
         if settings.stop_token_ids:
             config.eos_token_id = sorted(stop_ids)  # So `min_tokens` holds them back too.
         if config.min_new_tokens is not None:
@@ -186,7 +236,7 @@ class JobMaker:
             )
         return fitting
 
-    def _tokens(self, row: Mapping[str, Any]) -> tuple[str, list[int]]:
+    def _tokens(self, row: Mapping[str, Any], tools: Tools | None) -> tuple[str, list[int]]:
         """The prompt's own text, if it has one, and its tokens."""
         most, vocabulary = self._most_prompt_tokens, self._source_vocabulary
         name = "input_ids" if "input_ids" in row else "text_input"
@@ -200,7 +250,10 @@ class JobMaker:
         if name == "input_ids":
             ids = np.ravel(value).tolist()
         elif name == "messages":
-            ids = self._encode(name, self._template.render(value), add_special_tokens=False)
+            if len(chat := self._template.render(value, tools)) > _MOST_BYTES_PER_TOKEN * most:
+                found = f"has {len(chat)} characters with its tools"
+                raise RequestError(f"input '{name}' {found}, expected at most {most} tokens")
+            ids = self._encode(name, chat, add_special_tokens=False)
         else:
             text = _text(name, value)
             ids = self._encode(name, text) if text else []
@@ -235,6 +288,29 @@ class JobMaker:
             raise RequestError(f"{found}, expected at most {most / rate:.0f} s")
         features = extractor(row["audio"], sampling_rate=rate, return_tensors="pt")
         return torch.as_tensor(features[name])
+
+
+def _with_outputs(job: Job, row: Mapping[str, Any]) -> Job:
+    """Notes what the client has switched on."""
+    settings = job.settings
+    unwanted = [name for name in _USUAL_OUTPUTS if not row.get(f"return_{name}", True)]
+    unwanted += [name for name in _COSTLY_OUTPUTS if not row.get(f"return_{name}")]
+    unwanted += [] if job.tools else ["tool_calls"]
+    rivals = settings.logprobs
+    if rivals is not None and "logprobs" in unwanted:
+        unwanted.remove("logprobs")
+    if rivals is None and "cumulative_logprob" not in unwanted:
+        rivals = 0
+    for name, is_used in (("n", settings.n > 1), ("logprobs", rivals is not None)):
+        if is_used:
+            _refuse_beams(job, name)
+    return replace(job, unwanted=tuple(unwanted), rivals=rivals)
+
+
+def _refuse_beams(job: Job, setting: str) -> None:
+    if job.searches:
+        found = f"got the setting '{setting}' in a search with {job.config.num_beams} beams"
+        raise RequestError(f"{found}, expected it with 'num_beams' set to 1")
 
 
 def plain(name: str, value: Any) -> Any:

@@ -2,13 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
+from .._errors import Failure
+from .._networks.transfers import upload
 from .cache_plan import CachePlan
+from .logprobs import StepLogprobs
 from .own_cache import OwnCache
 from .paged import PagedCache, Run
-from .rows import Row
+from .rows import Drawn, Row
 from .sampling import NOT_FINITE, choose
+
+_WAIT_SECONDS = 0.002  # A step with nothing to compute waits so long for a grammar.
 
 
 class Runner:
@@ -23,21 +29,17 @@ class Runner:
     @torch.inference_mode()  # The engine does not enter it for a model that has NumPy arrays.
     def step(self, rows: list[Row]) -> dict[str, Any]:
         """Returns what each row would say now."""
-        due = [row for row in rows if row.scheduled and not row.finish_reason]
+        due = [row for row in rows if row.scheduled and not row.is_idle]
         paged = [row for row in due if self._plan.is_paged(row)]
         apart = [row for row in due if not self._plan.is_paged(row)]
         if paged:
             self._step_together(paged)
         for row in apart:
             self._step_alone(row)
-        return {
-            "text_output": [row.unsent_text if row.has_news else "" for row in rows],
-            "token": [row.beams[0][-1] for row in rows],
-            "finish_reason": [str(row.finish_reason) for row in rows],
-            "num_input_tokens": [row.job.input_tokens for row in rows],
-            "num_output_tokens": [row.unsent_tokens for row in rows],
-            "done": [row.finish_reason is not None for row in rows],
-        }
+        for row in rows:
+            row.wait_for_grammar(0 if due else _WAIT_SECONDS / len(rows))
+        outputs = [row.outputs() for row in rows]
+        return {name: [each[name] for each in outputs] for name in outputs[0]}
 
     def _step_together(self, rows: list[Row]) -> None:
         network, cache = self._plan.network, self._cache
@@ -91,11 +93,31 @@ class Runner:
 
 def _advance(rows: list[Row], logits: torch.Tensor) -> None:
     """`logits` has one row for each beam of each of the rows."""
-    samplers = [(row.sampler, beam) if row.sampler else None for row in rows for beam in row.beams]
-    tokens, first = choose(logits.contiguous(), samplers), 0
-    for row in rows:
-        beams = slice(first, first := first + len(row.beams))
-        if NOT_FINITE in tokens[beams]:
-            row.failure = "the network's logits for this prompt are not finite"
+    draws, samplers, rivals, first = [row.draws() for row in rows], [], {}, 0
+    places: list[int] = []
+    for row, its_draws in zip(rows, draws, strict=True):
+        for beam, sampler in its_draws:
+            if sampler and row.job.rivals is not None:
+                rivals[len(places)] = row.job.rivals
+            places.append(first + beam)
+            samplers.append((sampler, row.beams[beam]) if sampler else None)
+        first += len(row.beams)
+    if len(places) > len(logits):
+        logits = logits.index_select(0, upload(logits.device, np.array(places))[0])
+    measured = StepLogprobs(logits, rivals) if rivals else None
+    tokens = choose(logits.contiguous(), samplers)
+    logprobs, first = measured.of(tokens) if measured else {}, 0
+    for row, its_draws in zip(rows, draws, strict=True):
+        own = range(first, first := first + len(its_draws))
+        if NOT_FINITE in tokens[own.start : own.stop]:
+            row.failure = _failure_of([each.sampler for each in its_draws])
         else:
-            row.advance(logits[beams], tokens[beams][0])
+            drawn = [Drawn(tokens[number], logprobs.get(number)) for number in own]
+            row.advance(logits[own.start : own.stop], drawn)
+
+
+def _failure_of(samplers: list[Any]) -> Failure:
+    for matcher in (each.matcher for each in samplers if each and each.matcher):
+        if matcher.problem:
+            return Failure("INVALID_ARG", matcher.problem)
+    return Failure("INTERNAL", "the network's logits for this prompt are not finite")

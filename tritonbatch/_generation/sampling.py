@@ -11,6 +11,7 @@ import transformers
 from torch.nn import functional
 
 from .._networks.transfers import upload
+from .grammars import Matcher
 from .prompts import Job
 
 # `choose` does the work of these for all rows at once. A row with any other runs its own list.
@@ -25,14 +26,16 @@ NOT_FINITE = -1  # It stands for the token of a row whose logits allow no choice
 
 
 class _Penalties(NamedTuple):
-    """The two that transformers has no logits processor for."""
+    """The two that transformers has no logits processor for, and the client's biases."""
 
     job: Job
 
     def additions(self, text: Sequence[int]) -> tuple[Any, Any]:
         settings = self.job.settings
         tokens, counts = np.unique(np.array(text[len(self.job.prompt) :], int), return_counts=True)
-        return tokens, -settings.frequency_penalty * counts - settings.presence_penalty
+        amounts = -settings.frequency_penalty * counts - settings.presence_penalty
+        biased, biases = np.reshape(settings.logit_bias, (-1, 2)).T
+        return np.append(tokens, biased.astype(int)), np.append(amounts, biases)
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         scores = scores.clone()
@@ -52,19 +55,27 @@ class Warping(NamedTuple):
 
 
 class Sampler:
-    """One row's settings, and its own random numbers.
+    """One text's settings, and its own random numbers.
+
+    Args:
+        number: That of the text among its request's choices.
 
     Attributes:
+        matcher: It knows which tokens the text's grammar allows, if there is one.
         is_batched: Whether `choose` can do the work of all its logits processors.
         warping: What `choose` is to do before it draws, or None if the row takes the best token.
     """
 
-    def __init__(self, job: Job, net: Any) -> None:
-        self._job, self._net, config = job, net, job.config
+    def __init__(self, job: Job, net: Any, number: int = 0) -> None:
+        self._job, self._net, self._number = job, net, number
+        config, settings = job.config, job.settings
+        self.matcher: Matcher | None = None
         self._end_tokens = (
             [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
         )
-        self._has_penalties = bool(job.settings.presence_penalty or job.settings.frequency_penalty)
+        self._has_penalties = any(
+            (settings.presence_penalty, settings.frequency_penalty, settings.logit_bias)
+        )
         names = {type(each).__name__ for each in self._make_processors(torch.device("cpu"))}
         self.is_batched = names <= _BATCHED and np.size(config.forced_eos_token_id) == 1
         self._is_plain = not any("Warper" not in name for name in names)
@@ -79,7 +90,7 @@ class Sampler:
     @functools.cached_property
     def random(self) -> np.random.Generator:
         seed = self._job.settings.seed
-        return np.random.default_rng(None if seed is None else seed % 2**64)
+        return np.random.default_rng(None if seed is None else (seed % 2**64, self._number))
 
     def scores(self, texts: list[list[int]], logits: torch.Tensor) -> torch.Tensor:
         """Applies all the row's logits processors, as transformers has written them."""
@@ -145,6 +156,8 @@ def choose(logits: torch.Tensor, rows: Sequence[tuple[Sampler, list[int]] | None
     Its work on the device is the same for any number of rows, and it waits for the device once.
     """
     sampled = {number: row for number, row in enumerate(rows) if row}
+    if matchers := {number: row[0].matcher for number, row in sampled.items() if row[0].matcher}:
+        _forbid(logits, matchers)
     for number, (sampler, text) in sampled.items():
         if not sampler.is_batched:
             logits[number] = sampler.scores([text], logits[number : number + 1])[0]
@@ -166,6 +179,12 @@ def choose(logits: torch.Tensor, rows: Sequence[tuple[Sampler, list[int]] | None
         if chosen[number] != NOT_FINITE and (forced := sampler.forced(text)) is not None:
             chosen[number] = forced
     return chosen
+
+
+def _forbid(logits: torch.Tensor, matchers: dict[int, Matcher]) -> None:
+    masks = [each.forbidden()[: logits.shape[1]] for each in matchers.values()]
+    numbers, forbidden = upload(logits.device, np.array(list(matchers)), np.stack(masks))
+    logits[numbers] = logits.index_select(0, numbers).masked_fill_(forbidden, -math.inf)
 
 
 def _best(logits: torch.Tensor) -> torch.Tensor:

@@ -63,6 +63,11 @@ class BeamSearch:
             return (finished or beams)[0]
         return list(os.path.commonprefix([*beams, *finished[:1]]))
 
+    @property
+    def best_score(self) -> float:
+        """That of the result, which by default is the mean log probability of its tokens."""
+        return self._finished[0].score if self._finished else self._scores[0]
+
     def _best(self, scores: torch.Tensor, count: int) -> list[int]:
         """The places of so many scores, highest first: the best ones, or else drawn ones."""
         if not self._job.config.do_sample:

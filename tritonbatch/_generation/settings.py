@@ -10,6 +10,7 @@ from typing import Any
 from .._errors import RequestError
 
 _MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 64, 256, 1024
+_MOST_CHOICES, _MOST_LOGPROBS, _MOST_BIASES, _LONGEST_PROMPT = 128, 20, 1024, 1 << 16
 # What is expected, and a function that gives the value, or None if it is not that.
 _Reader = tuple[str, Callable[[Any], Any]]
 
@@ -41,17 +42,44 @@ def _token_ids(value: Any) -> Any:
     return tuple(value) if is_list and all(type(n) is int and n >= 0 for n in value) else None
 
 
+def _biases(value: Any) -> Any:
+    if not isinstance(value, dict) or len(value) > _MOST_BIASES:
+        return None
+    biases = tuple((_TOKEN_ID[1](token), _BIAS[1](amount)) for token, amount in value.items())
+    return None if any(None in each for each in biases) else biases
+
+
+def _text(longest: int) -> _Reader:
+    def read(value: Any) -> Any:
+        return value if isinstance(value, str) and len(value) <= longest else None
+
+    return f"a text of up to {longest} characters", read
+
+
+def _document(expected: str, *kinds: type) -> _Reader:
+    """A request parameter cannot hold an object or a list, so JSON text will do too."""
+
+    def read(value: Any) -> Any:
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value) if isinstance(value, str) else value
+        return value if isinstance(value, kinds) else None
+
+    return expected, read
+
+
 _SWITCH: _Reader = ("true or false", lambda v: {"true": True, "false": False}.get(str(v).lower()))
-_TEXT: _Reader = ("a text", lambda value: value if isinstance(value, str) else None)
-_SALT: _Reader = (
-    f"a text of up to {_LONGEST_SALT} characters",
-    lambda value: value if isinstance(value, str) and len(value) <= _LONGEST_SALT else None,
+_TEXT, _SALT = _text(_LONGEST_PROMPT), _text(_LONGEST_SALT)
+_TOKEN_ID = _number(int, "a token id", lambda value: value >= 0)
+_BIAS = _number(float, "a number from -100 to 100", lambda value: -100 <= value <= 100)
+_LENGTH = _number(int, "a whole number from 1 up", lambda value: value >= 1)
+_CHOICES = _number(
+    int, f"a whole number from 1 to {_MOST_CHOICES}", lambda value: 1 <= value <= _MOST_CHOICES
 )
 _PENALTY = _number(float, "a number from -2 to 2", lambda value: -2 <= value <= 2)
 _SHARE = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
-_ONE = _number(int, "1, since a request gets one text", lambda value: value == 1)
 _READERS: dict[str, _Reader] = {
-    "max_tokens": _number(int, "a whole number from 1 up", lambda value: value >= 1),
+    "max_tokens": _LENGTH,
+    "max_completion_tokens": _LENGTH,
     "min_tokens": _number(int, "a whole number from 0 up", lambda value: value >= 0),
     "temperature": _number(float, "a number from 0 to 100", lambda value: 0 <= value <= 100),
     "top_p": _number(float, "a number above 0 and up to 1", lambda value: 0 < value <= 1),
@@ -67,20 +95,28 @@ _READERS: dict[str, _Reader] = {
     "ignore_eos": _SWITCH,
     "skip_special_tokens": _SWITCH,
     "num_beams": _number(int, "a whole number from 1 to 16", lambda value: 1 <= value <= 16),
-    "n": _ONE,
-    "best_of": _ONE,
-    "logprobs": (
-        "false, since there are none",
-        lambda v: False if _SWITCH[1](v) is False else None,
+    "n": _CHOICES,
+    "best_of": _number(int, "1, since no text is thrown away", lambda value: value == 1),
+    "logprobs": _number(
+        int, f"a whole number from 0 to {_MOST_LOGPROBS}", lambda v: 0 <= v <= _MOST_LOGPROBS
     ),
+    "logit_bias": (f"up to {_MOST_BIASES} token ids, each with {_BIAS[0]}", _biases),
+    "response_format": _document('an object, such as {"type": "json_object"}', dict),
+    "structured_outputs": _document('an object, such as {"json": SCHEMA}', dict),
+    "tools": _document("a list of tools", list),
+    "tool_choice": _document('"auto", "none", "required" or a function', str, dict),
+    "parallel_tool_calls": _SWITCH,
     "cache_salt": _SALT,
     "prompt_cache_key": _SALT,
     "language": _TEXT,
     "task": _TEXT,
+    "prompt": _TEXT,
+    "return_timestamps": _SWITCH,
     "no_speech_threshold": _SHARE,
     "compression_ratio_threshold": _number(float, "a number from 1 up", lambda value: value >= 1),
 }
-_OTHER_NAMES = {"prompt_cache_key": "cache_salt"}  # These are OpenAI's.
+# These are OpenAI's.
+_OTHER_NAMES = {"prompt_cache_key": "cache_salt", "max_completion_tokens": "max_tokens"}
 NAMES = frozenset(_READERS)
 # Below this, dividing by the temperature could overflow, and would pick the best token anyway.
 _COLDEST = 1e-5
@@ -106,8 +142,18 @@ class Settings:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     num_beams: int | None = None
+    n: int = 1
+    logprobs: int | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
     language: str | None = None
     task: str | None = None
+    prompt: str | None = None
+    return_timestamps: bool | None = None
     no_speech_threshold: float | None = None
     compression_ratio_threshold: float | None = None
     cache_salt: str | None = None
@@ -151,7 +197,7 @@ class Settings:
 def _checked(sent: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """A setting that is null asks for nothing, whatever its name."""
     for name, value in sent.items():
-        if value is None:
+        if value is None or (name == "logprobs" and _SWITCH[1](value) is False):
             continue
         if name not in _READERS:
             raise RequestError(f"got the setting {name!r:.80}, expected one of {list(_READERS)}")

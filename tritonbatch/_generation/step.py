@@ -128,7 +128,8 @@ class Step(StandIn):
         rows = np.repeat(np.arange(len(runs)), [len(run.tokens) for run in runs])
         numbers, offsets = np.divmod(positions, cache.block_size)
         blocks = block_tables(layout.spans)[rows, numbers]
-        own, source = (each.indexes() if each else [] for each in (self.own, self.source))
+        own: list[Any] = self.own.indexes() if self.own else []
+        source: list[Any] = self.source.indexes() if self.source else []
         self.indexes = [
             ids[:, None],
             positions[:, None],

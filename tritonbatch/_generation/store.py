@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from .._engine.engine import Engine
 from .._engine.records import Outputs, Reply
-from .._errors import Failure
 from .._schedule.records import Rows
 from .._tensors.batch import Batch
 from .blocks import BlockPool, Key, Prefix
@@ -55,6 +56,8 @@ class KeyValueStore:
     def needs(self, rows: Rows) -> tuple[int, int, float, float, Hashable]:
         row: Row = rows.slot.state
         plan, beams = self._plan, len(row.beams)
+        if row.is_idle:
+            return 1, 1, 0, 0, None  # Its step computes nothing.
         if not plan.is_paged(row):
             least = beams * (1 if row.own_cache else plan.first_tokens(row))
             tokens = beams * (row.length - row.computed)
@@ -76,8 +79,10 @@ class KeyValueStore:
     def allot(self, rows: Rows) -> None:
         row: Row = rows.slot.state
         self._follow(rows)
-        row.scheduled = rows.slot.tokens
         self._stats.input_tokens += 0 if rows.slot.calls else row.job.input_tokens
+        if row.is_idle:
+            return
+        row.scheduled = rows.slot.tokens
         if not self._plan.is_paged(row):
             self._count_own_cache(rows, self._plan.own_bytes(row.job, row.length))
             return
@@ -98,11 +103,13 @@ class KeyValueStore:
             self._publish(row)
             self._follow(each)
             if row.failure:
-                replies.append(Failure("INTERNAL", row.failure))
+                replies.append(row.failure)
             elif row.has_news:
-                replies.append({k: v for k, v in answer.items() if k not in row.job.unwanted})
-                self._stats.output_tokens += row.unsent_tokens
-                row.unsent_text, row.unsent_tokens = "", 0
+                reply = {k: v for k, v in answer.items() if k not in row.job.unwanted}
+                replies.append(_of_all_choices(row, reply) if row.choices[1:] else reply)
+                for choice in row.choices:
+                    self._stats.output_tokens += choice.unsent_tokens
+                    choice.mark_sent()
             else:
                 replies.append(None)
         return replies
@@ -221,3 +228,12 @@ class KeyValueStore:
         self._blocks.release(table[place])
         table[place] = [prefix.block]
         row.prefixes.append(prefix)
+
+
+def _of_all_choices(row: Row, reply: Outputs) -> Outputs:
+    """As in Triton's vLLM backend, an output has an element for each choice."""
+    made = [choice.outputs(is_sent=True) for choice in row.choices]
+    for name in reply.keys() & made[0].keys():
+        values = [each[name].encode() if type(each[name]) is str else each[name] for each in made]
+        reply[name] = np.array([values], reply[name].dtype)
+    return reply

@@ -6,14 +6,17 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 import tritonbatch as tb
 
 NAME = "dslim/bert-base-NER"
+REVISION = "main"
 MAX_LENGTH = 512  # A longer text is refused.
 
 
 class TritonPythonModel(tb.Model):
     def load(self):
-        net = AutoModelForTokenClassification.from_pretrained(NAME, dtype="float32")
+        net = AutoModelForTokenClassification.from_pretrained(
+            NAME, revision=REVISION, dtype="float32"
+        )
         self.net = tb.optimized(net.to(self.device))
-        self.tokenizer = AutoTokenizer.from_pretrained(NAME)
+        self.tokenizer = AutoTokenizer.from_pretrained(NAME, revision=REVISION)
         tokens = tb.decode.tokens(self.tokenizer, max_length=MAX_LENGTH, offsets=True)
         ids = (0, net.config.vocab_size - 1)
         self.inputs = {"text": tb.Input(decode=tokens, mask="mask", bounds=ids)}

@@ -1,8 +1,10 @@
+from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 import tritonbatch as tb
 
 NAME = "microsoft/resnet-50"
+REVISION = "main"
 MOST_STRETCHED = 50  # Resizing a thinner image by its short side could take any amount of memory.
 
 
@@ -13,18 +15,18 @@ class TritonPythonModel(tb.Model):
     }
 
     def load(self):
-        net = AutoModelForImageClassification.from_pretrained(NAME, dtype="float32")
+        net = AutoModelForImageClassification.from_pretrained(
+            NAME, revision=REVISION, dtype="float32"
+        )
         self.net = tb.optimized(net.to(self.device))
-        self.processor = AutoImageProcessor.from_pretrained(NAME)
+        self.processor = AutoImageProcessor.from_pretrained(NAME, revision=REVISION)
 
     def preprocess(self, rows):
         for _, *sides in (each.shape for each in rows["image"]):
             if max(sides) > MOST_STRETCHED * min(sides):
                 raise tb.RequestError(f"'image' is {sides}, expected at most {MOST_STRETCHED} to 1")
-        made = self.processor(
-            rows["image"], input_data_format="channels_first", return_tensors="pt"
-        )
-        return {"pixels": list(made["pixel_values"].numpy())}
+        images = [Image.fromarray(each.transpose(1, 2, 0)) for each in rows["image"]]
+        return {"pixels": list(self.processor(images, return_tensors="pt")["pixel_values"])}
 
     def predict(self, batch):
         logits = self.net(pixel_values=batch["pixels"]).logits

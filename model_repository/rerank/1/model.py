@@ -3,14 +3,17 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import tritonbatch as tb
 
 NAME = "cross-encoder/ms-marco-MiniLM-L6-v2"
+REVISION = "main"
 MAX_LENGTH = 512  # A longer pair is cut.
 
 
 class TritonPythonModel(tb.Model):
     def load(self):
-        net = AutoModelForSequenceClassification.from_pretrained(NAME, dtype="float32")
+        net = AutoModelForSequenceClassification.from_pretrained(
+            NAME, revision=REVISION, dtype="float32"
+        )
         self.net = tb.optimized(net.to(self.device))
-        tokenizer = AutoTokenizer.from_pretrained(NAME)
+        tokenizer = AutoTokenizer.from_pretrained(NAME, revision=REVISION)
         pairs = tb.decode.tokens(
             tokenizer, after="query", types="token_type_ids", max_length=MAX_LENGTH, truncate=True
         )
@@ -24,7 +27,10 @@ class TritonPythonModel(tb.Model):
 
     def predict(self, batch):
         logits = self.net(input_ids=batch.pop("passage"), **batch).logits
-        return {"score": logits[:, 0]}
+        return {"score": logits[:, 0], "tokens": batch["attention_mask"].sum(1)}
 
     def fan_in(self, results):
-        return {"scores": [results["score"][part] for part in results.rows]}
+        return {
+            "scores": [results["score"][part] for part in results.rows],
+            "num_input_tokens": [int(results["tokens"][part].sum()) for part in results.rows],
+        }

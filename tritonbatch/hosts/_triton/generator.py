@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import decode
 from ..._engine.definition import Definition
-from ..._errors import ConfigError
+from ..._errors import ConfigError, RequestError
 from ..._generation.cache_plan import CachePlan
 from ..._generation.paged import PagedCache
 from ..._generation.prompts import JobMaker, plain
@@ -44,19 +44,26 @@ _SWITCHES = (
     "return_finish_reason",
     "return_num_input_tokens",
     "return_num_output_tokens",
+    "return_logprobs",
+    "return_cumulative_logprob",
 )
 _OUTPUTS = {
     "text_output": ("TYPE_STRING", -1),
     "finish_reason": ("TYPE_STRING", -1),
     "num_input_tokens": ("TYPE_UINT32", 1),
     "num_output_tokens": ("TYPE_UINT32", -1),
+    "logprobs": ("TYPE_STRING", -1),
+    "cumulative_logprob": ("TYPE_FP32", -1),
+    "tool_calls": ("TYPE_STRING", -1),
 }
-# That backend's config also lists these. A request that asks for them is refused.
-_NEVER_SENT = {"cumulative_logprob": 0.0, "logprobs": ""}
-_UNSUPPORTED = ("image", "embedding_request", "return_logprobs", "return_cumulative_logprob")
+_CHOICE_OUTPUTS = {name for name, (_, size) in _OUTPUTS.items() if size == -1}
+_NEEDED_OUTPUTS = {"logprobs": "logprobs", "tools": "tool_calls", "return_timestamps": "segments"}
 # The rows of a `fan_out` keep these inputs, unless it gives them values of their own.
-_INHERITED = {*NAMES, *_UNSUPPORTED, "sampling_parameters", "exclude_input_in_output"} - {"image"}
-_BLANK_BY_DEFAULT = (*_TEXTS, *_SWITCHES, *_UNSUPPORTED, "language", "task")
+_INHERITED = {*NAMES, "embedding_request", "sampling_parameters", "exclude_input_in_output"}
+_INHERITED |= {"return_logprobs", "return_cumulative_logprob"}
+_SPEECH_INPUTS = ("language", "task", "prompt", "return_timestamps")
+# That backend's config also lists the last two. A request that sets one of them is refused.
+_BLANK_BY_DEFAULT = (*_TEXTS, *_SWITCHES, *_SPEECH_INPUTS, "image", "embedding_request")
 _ROWS_ON_A_GPU = 256  # Up to here, more rows hardly make a step longer.
 
 
@@ -96,11 +103,6 @@ class Generator(Model):
         """Takes one step for each row. It is supplied, and is not meant to be overridden."""
         outputs = self._runner.step(batch["row"].ravel().tolist())
         done = outputs.pop("done")
-        outputs |= {
-            name: [value] * len(done)
-            for name, value in _NEVER_SENT.items()
-            if name in self._config.outputs
-        }
         if self._postprocess:
             outputs = dict(check_mapping(self._postprocess(outputs, batch), []))
         return {**outputs, "done": done}
@@ -143,6 +145,7 @@ class Generator(Model):
         return_free_memory()
         hooks = definition.hooks
         self._preprocess, self._postprocess = hooks.preprocess, hooks.postprocess
+        self._shapes_replies = bool(hooks.postprocess or hooks.fan_out or hooks.fan_in)
         fan_out = hooks.fan_out and functools.partial(_with_settings, hooks.fan_out)
         return dataclasses.replace(
             definition,
@@ -210,13 +213,29 @@ class Generator(Model):
             zip(*columns.values(), strict=True), rows.row_parameters, strict=True
         ):
             row = dict(zip(columns, values, strict=True))
-            job = self._jobs.make(row, self._settings(row, parameters, sent_names))
-            streams, unwanted = job.streams and self._config.decoupled, job.unwanted
-            job = dataclasses.replace(job, streams=streams, unwanted=(*unwanted, *_NEVER_SENT))
+            settings = self._settings(row, parameters, sent_names)
+            self._require_outputs(settings)
+            job = self._jobs.make(row, settings)
+            job = dataclasses.replace(job, streams=job.streams and self._config.decoupled)
             is_whisper = self._jobs.is_speech and hasattr(job.config, "no_timestamps_token_id")
             kind = SpeechRow if is_whisper else Row
             generating.append(kind(job, self._jobs.net, self._jobs.tokenizer))
         return {"row": generating}
+
+    def _require_outputs(self, settings: Settings) -> None:
+        """Refuses a setting whose result could not reach the client."""
+        outputs = self._config.outputs
+        for setting, name in _NEEDED_OUTPUTS.items():
+            is_used = (value := getattr(settings, setting)) or type(value) is int
+            if is_used and name not in outputs:
+                problem = f"but the model's config has no output '{name}' for its result"
+                raise RequestError(f"got the setting '{setting}', {problem}")
+        has_room = all(outputs[name].dims == (-1,) for name in outputs.keys() & _CHOICE_OUTPUTS)
+        is_plain = not (self._shapes_replies or self._jobs.is_speech)
+        if settings.n > 1 and not (has_room and is_plain):
+            raise RequestError(
+                f"setting 'n' is {settings.n}, expected 1, since this model gives one text"
+            )
 
     def _settings(
         self, row: Mapping[str, Any], parameters: Mapping[str, Any], sent_names: Set[str]
@@ -234,6 +253,8 @@ class Generator(Model):
             if name in NAMES or (are_all_settings and name not in ours)
         }
         inputs = {k: value for k in NAMES & row.keys() if (value := plain(k, row[k])) != ""}
+        if inputs.get("return_timestamps") is False:  # So it is in a request that leaves it out.
+            del inputs["return_timestamps"]
         fixed = {name: inputs.pop(name) for name in inputs.keys() - sent_names}
         for name in inputs.keys() & {*listed, *parameters} & self.inputs.keys():
             if np.array_equal(inputs[name], self.inputs[name].default):

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, translated into calls of our own client."""

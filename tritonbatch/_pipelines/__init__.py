@@ -1,0 +1,1 @@
+"""Runs a transformers pipeline's own code around a batched call of its network."""
