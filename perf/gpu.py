@@ -49,9 +49,10 @@ def race(rounds: int, **functions: Callable[[], Any]) -> dict[str, list[float]]:
 def collating() -> Iterator[Figure]:
     lengths = np.random.default_rng(0).integers(1400, 1501, 64)
     hosted = [{"x": np.ones((1, n, 512 if IS_REAL else 8), np.float32)} for n in lengths]
-    resident = [{"x": torch.from_numpy(each["x"]).to(DEVICE)} for each in hosted]
-    source = tb.collate(resident, device=DEVICE)["x"]
-    pinned = source.cpu().pin_memory() if IS_REAL else source.clone()
+    # On the device the rows are wider, so that bandwidth and not Python limits the rate.
+    resident = [{"x": torch.from_numpy(each["x"]).to(DEVICE).repeat(1, 1, 8)} for each in hosted]
+    source, small = (tb.collate(each, device=DEVICE)["x"] for each in (resident, hosted))
+    pinned = small.cpu().pin_memory() if IS_REAL else small.clone()
     target = torch.empty_like(source)
 
     def ten(function: Callable[[], Any]) -> Callable[[], None]:
@@ -66,7 +67,7 @@ def collating() -> Iterator[Figure]:
     found = race(
         7,
         ours=ten(lambda: tb.collate(hosted, device=DEVICE)),
-        pinned=ten(lambda: target.copy_(pinned, non_blocking=True)),
+        pinned=ten(lambda: small.copy_(pinned, non_blocking=True)),
         kernel=ten(lambda: tb.collate(resident, device=DEVICE)),
         device=ten(lambda: target.copy_(source)),
     )
@@ -130,7 +131,7 @@ def decoder() -> Iterator[Figure]:
     count, new = (64, 64) if IS_REAL else (3, 4)
     random = np.random.default_rng(0)
     prompts = [random.integers(3, config.vocab_size, n).tolist() for n in mixed_lengths(count)]
-    settings = transformers.GenerationConfig(max_new_tokens=new, pad_token_id=0, eos_token_id=-1)
+    settings = transformers.GenerationConfig(max_new_tokens=new, pad_token_id=0)
     # On a CPU, a generator would take the weights away from the peers.
     model = DirectGenerator(net if IS_REAL else copy.deepcopy(net))
 

@@ -3,15 +3,17 @@
 import contextlib
 import re
 import shlex
+import socket
 import subprocess
 import sys
 import warnings
 
 from harness import ROOT
 
+from tritonbatch._openai.app import make_app, serving
 from tritonbatch.testing import assert_batched_equals_alone
 
-HOST_PAGE = ROOT / "docs" / "hosts.md"
+HOST_PAGE, OPENAI_PAGE = ROOT / "docs" / "hosts.md", ROOT / "docs" / "openai.md"
 # test_the_demo and the wheel's test run these. The third is what runs this test.
 MAKE_TARGETS = (["demo"], ["wheel"], ["test"])
 QUICK = {"bench": ["--seconds=0.2", "--concurrency=2"], "tune": ["--time-limit=14"]}
@@ -32,8 +34,9 @@ def write_files(page, folder):
 
 
 def runnable(pages):
-    """tests/hosts/other_servers runs the examples for the other servers."""
-    return [page for page in pages if page.name != "hosts.md" and any(code_blocks(page))]
+    """tests/hosts/other_servers and tests/openai run the examples of their own pages."""
+    others = (HOST_PAGE, OPENAI_PAGE)
+    return [page for page in pages if page not in others and any(code_blocks(page))]
 
 
 def run_examples(page, folder, command, triton):
@@ -64,6 +67,12 @@ def run_examples(page, folder, command, triton):
                 stack.enter_context(triton.copy_of(model))
         for port, protocol in ((8000, "http"), (8001, "grpc")):
             script = script.replace(f"127.0.0.1:{port}", triton.address(protocol))
+        if "--openai-port 8080" in "".join(lines):
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            stack.enter_context(
+                serving(make_app(triton.server.url("grpc"), (), 1 << 20), listener, 1)
+            )
+            script = script.replace(":8080", f":{listener.getsockname()[1]}")
         # A process of its own would spend seconds on importing torch again.
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore", ResourceWarning)

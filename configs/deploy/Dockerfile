@@ -11,5 +11,5 @@ RUN pip wheel --no-deps --wheel-dir /wheels /source
 FROM nvcr.io/nvidia/tritonserver:${RELEASE}-py3
 COPY --from=build /wheels /wheels
 COPY configs/deploy/requirements.txt /wheels/
-RUN pip install --no-cache-dir "$(ls /wheels/*.whl)[decode,generate]" -r /wheels/requirements.txt
+RUN pip install --no-cache-dir "$(ls /wheels/*.whl)[decode,generate,openai]" -r /wheels/requirements.txt
 CMD ["tritonserver", "--model-repository=/models"]

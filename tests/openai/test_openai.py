@@ -1,10 +1,13 @@
 """OpenAI's own client, and LangChain's, against `serve --openai-port` with real models."""
 
+import argparse
 import base64
 import http.client
 import io
 import json
 import re
+import shlex
+import subprocess
 import typing
 
 import numpy as np
@@ -13,11 +16,14 @@ import pydantic
 import pytest
 import soundfile
 import urllib3
+import yaml
 from harness import ROOT, until
 from openai import types
 from openai.types import audio
+from pages import OPENAI_PAGE, code_blocks
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from tritonbatch._cli.main import _COMMANDS
 from tritonbatch._openai import bodies
 from tritonbatch.client import Client
 
@@ -314,3 +320,25 @@ def test_langchain(service):
     with Client(service.grpc, "embed") as client:
         expected = client.infer({"text": TEXTS})["embedding"]
     np.testing.assert_allclose(embedder.embed_documents(TEXTS), expected, atol=1e-5)
+
+
+def test_the_compose_file_starts_it_with_flags_that_it_has():
+    services = yaml.safe_load((ROOT / "configs/deploy/compose.yaml").read_text())["services"]
+    _COMMANDS["openai"].configure(parser := argparse.ArgumentParser())
+    options = parser.parse_args(services["openai"]["command"][2:])
+    assert services["openai"]["ports"] == [f"8080:{options.openai_port}"]
+    assert "ports" not in services[urllib3.util.parse_url(options.url).host]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_the_manual_s_examples(service):
+    """The service has the very models that the page writes."""
+    for kind, _, code in code_blocks(OPENAI_PAGE):
+        code = code.replace("127.0.0.1:8080", urllib3.util.parse_url(service.url).netloc)
+        if kind == "python":
+            exec(code, {})
+        for words in map(shlex.split, code.splitlines() * (kind == "sh")):
+            if words[0] == "curl":
+                subprocess.run(words, check=True)
+            elif words[1] == "new":
+                assert service.models[words[2].removeprefix("models/")] == words[4]

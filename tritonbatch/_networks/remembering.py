@@ -2,14 +2,16 @@
 
 import contextlib
 import hashlib
-import importlib.metadata
 import os
 import re
 import tempfile
+import zlib
 from pathlib import Path
 
 import torch
 from torch import nn
+
+from .. import _layers
 
 
 class Choices:
@@ -18,7 +20,7 @@ class Choices:
 
     def __init__(self, net: nn.Module, *question: object) -> None:
         weights = [(name, w.shape, w.dtype, w.device.type) for name, w in net.named_parameters()]
-        versions = (torch.__version__, importlib.metadata.version("tritonbatch"))
+        versions = (torch.__version__, zlib.crc32(Path(_layers.__file__).read_bytes()))
         facts = (net, weights, question, _processor(net), torch.get_num_threads(), versions)
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         folder = os.environ.get("TRITONBATCH_CACHE") or Path(home, "tritonbatch")
