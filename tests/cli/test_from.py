@@ -344,19 +344,21 @@ def test_a_timm_model_names_the_package_that_it_needs(refusal, tmp_path):
     assert re.search("needs a package that is missing: .*timm", refusal(name))
 
 
-def adapted(tmp_path, base, kind, auto_class, **options):
+def adapted(tmp_path, base, kind, auto_class, layers=None, **options):
     """Saves an adapter that changes the answers. Gives its folder and the network with it."""
     net = auto_class.from_pretrained(saved(base, tmp_path / "base"), **options)
-    config = peft.LoraConfig(task_type=kind, init_lora_weights=False)
+    config = peft.LoraConfig(task_type=kind, init_lora_weights=False, target_modules=layers)
     (net := peft.get_peft_model(net, config).eval()).save_pretrained(tmp_path / "adapter")
     return str(tmp_path / "adapter"), net
 
 
-def test_an_adapter_for_a_generator_is_copied_in_with_its_base(new, refusal, tmp_path):
-    base = build("llama", "ForCausalLM", vocab_size=30522)
-    name, net = adapted(tmp_path, base, "CAUSAL_LM", transformers.AutoModelForCausalLM)
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT warns of the tied layer.
+@pytest.mark.parametrize("layers", [["q_proj"], ["q_proj", "lm_head"]], ids=["plain", "tied"])
+def test_an_adapter_for_a_generator_is_copied_in_with_its_base(new, refusal, tmp_path, layers):
+    base = build("llama", "ForCausalLM", vocab_size=30522, tie_word_embeddings=True)
+    name, net = adapted(tmp_path, base, "CAUSAL_LM", transformers.AutoModelForCausalLM, layers)
     folder = new(name, "m", "--copy-weights").rename(tmp_path / "moved")
-    saved(build("llama", "ForCausalLM", num_hidden_layers=1), tmp_path / "base")
+    saved(build("llama", "ForCausalLM", num_hidden_layers=1, vocab_size=30522), tmp_path / "base")
     assert "does not fit the LlamaForCausalLM of its base" in refusal(name)
     shutil.rmtree(name)
     with LocalModel(folder) as model:
@@ -367,13 +369,25 @@ def test_an_adapter_for_a_generator_is_copied_in_with_its_base(new, refusal, tmp
     assert "hi" + found == texts[0] != texts[1]
 
 
-def test_an_adapter_brings_its_own_head(new, tmp_path):
-    base, head = build("bert", vocab_size=30522), transformers.AutoModelForSequenceClassification
-    name, net = adapted(tmp_path, base, "SEQ_CLS", head, num_labels=3)
+@pytest.mark.parametrize("has_config", [False, True])
+def test_an_adapter_brings_its_own_head(new, tmp_path, has_config):
+    base = build("bert", "ForSequenceClassification" * has_config, vocab_size=30522)
+    head = transformers.AutoModelForSequenceClassification
+    name, net = adapted(tmp_path, base, "SEQ_CLS", head, num_labels=3, ignore_mismatched_sizes=True)
+    if has_config:
+        net.config.id2label = dict(enumerate(["bad", "fair", "good"]))
+        net.config.save_pretrained(name)
     with LocalModel(new(name)) as model:
         found = model.execute([{"text": each} for each in TEXTS])
     peer = transformers.pipeline("text-classification", net.merge_and_unload(), tokenizer=MINILM)
     assert_labels(found, peer(TEXTS))
+
+
+def test_the_task_may_name_another_head_whose_weights_are_there(new, refusal, tmp_path):
+    name = saved(build("bert", "ForPreTraining"), tmp_path / "net")
+    assert "no template for that class" in refusal(name)
+    assert "tb.Pipeline" in (new(name, "m", "--task=fill-mask") / "1/model.py").read_text()
+    assert "such as classifier.bias" in refusal(name, "--task=token-classification")
 
 
 def test_a_revision_is_pinned_and_copied_weights_need_no_hub(new, refusal, monkeypatch, tmp_path):

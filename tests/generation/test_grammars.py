@@ -84,6 +84,8 @@ def test_a_bad_grammar_is_named_and_costs_no_other_request(model):
         (with_schema({"type": "wide"}), "'response_format' cannot be followed"),
         (with_schema({"$ref": "file:///nothing.json"}), "cannot be followed"),
         ({"response_format": {"type": "yaml"}}, "'response_format' is"),
+        ({"response_format": {"type": "json_schema", "json_schema": PLACE}}, "under json_schema"),
+        ({"response_format": {"type": "json_object", "schema": PLACE}}, "expected only the type"),
         ({"structured_outputs": {"regex": "("}}, "'structured_outputs' cannot be followed"),
         ({"structured_outputs": {"structural_tag": "a"}}, "expected one of the keys"),
         (with_schema(PLACE) | {"num_beams": 2}, "with 2 beams"),
@@ -147,6 +149,13 @@ def test_a_call_that_is_required_or_named_fits_its_schema(model):
     assert text_of(unused) == generated(model.net, "[user]Hi[assistant]")
 
 
+def test_with_a_schema_and_tools_a_reply_is_one_or_the_other(model):
+    settings = {"tools": TOOLS[1:], "temperature": 3} | with_schema({"const": [1]})
+    answers = model.execute([chat(**settings, seed=n) for n in range(12)])
+    found = {(text_of(each), each["tool_calls"].item()) for each in answers}
+    assert found == {("[1]", b"[]"), ("", b'[{"name": "time", "arguments": "{}"}]')}
+
+
 def template(text, **attributes):
     tokenizer = copy.copy(TOKENIZER)
     vars(tokenizer).update(chat_template=text, **attributes)
@@ -176,6 +185,7 @@ READ = [{"name": "time", "arguments": '{"a": "}"}'}]
         (CALL.replace("arguments", "parameters"), "", "", READ),
         ("a < b, {c} <cal", "a < b, {c}", "a < b, {c} <cal", []),
         ('See {"name": "Ada"} here', "See", 'See {"name": "Ada"} here', []),
+        (CALL.replace('"}"', "1e999"), "", "", [{"name": "time", "arguments": '{"a": 1e999}'}]),
         (CALL[:-3], "", CALL[:-3], []),
     ],
 )

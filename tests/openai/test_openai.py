@@ -27,6 +27,9 @@ from tritonbatch._cli.main import _COMMANDS
 from tritonbatch._openai import bodies
 from tritonbatch.client import Client
 
+# The client says so of the routes for completions and for translations.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 TEXTS = ["Paris is the capital of France.", "Hi", "The ship left Lisbon late. " * 3]
 SPEECH = soundfile.read(ROOT / "tests" / "data" / "speech.flac", dtype="float32")[0]
@@ -83,7 +86,14 @@ def test_a_chat_and_its_stream_agree(service):
     assert (deltas[0].role, last.choices, last.usage) == ("assistant", [], whole.usage)
 
 
-@pytest.mark.filterwarnings("ignore:deprecated")  # The client calls this route that.
+def test_the_client_s_helper_joins_a_stream_of_several_choices(service):
+    request = {"model": "chat", "messages": QUESTION, "n": 2, "logprobs": True, "stop": " of"}
+    with service.client.chat.completions.stream(**request, top_p=0) as stream:
+        choices = stream.get_final_completion().choices
+    assert [len(each.logprobs.content) for each in choices] == [3, 3]
+    assert [each.message.content for each in choices] == ["The capital"] * 2
+
+
 def test_completions_for_several_prompts_and_choices(service):
     request = {"model": "chat", "prompt": ["One, two,", "A, B,"], "n": 2, "max_tokens": 4}
     request |= {"temperature": 1.5, "seed": 1, "echo": True}
@@ -145,6 +155,8 @@ def test_reranking_in_both_forms(service):
     assert results[0]["document"] == {"text": TEXTS[0]}
     ranks = post(f"{root}/rerank", {"query": query, "texts": TEXTS[::-1]})[1]
     assert [(each["index"], each["score"]) for each in ranks] == expected
+    (chance, *_) = post(f"{root}/rerank", body | {"raw_scores": False})[1]["results"]
+    assert chance["relevance_score"] == pytest.approx(1 / (1 + np.exp(-ranks[0]["score"])))
     assert post(f"{root}/rerank", {"query": query, "texts": []}) == (200, [])
 
 
@@ -189,6 +201,7 @@ def test_transcripts_have_times_across_windows(service):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages"),
         ({"reasoning_effort": "low"}, 400, "reasoning_effort"),
         ({"store": True}, 400, "store"),
+        ({"messages": [QUESTION[0] | {"audio": {"id": "a"}}]}, 400, "messages.0.audio"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
             400,

@@ -235,6 +235,8 @@ def test_an_input_is_never_taken_for_a_path(written, tmp_path, task):
 
 def test_a_text_with_no_mask_or_with_too_many_tokens(written):
     with LocalModel(written("fill-mask")[0]) as model:
-        plain, long = model.execute([request("Hi"), request("[MASK] " * 600)])
+        requests = [request("Hi"), request("[MASK] " * 600), request("[MASK]", {"top_k": 99999})]
+        plain, long, greedy = model.execute(requests)
+    failed(greedy, "INVALID_ARG", "refused 'arguments'")
     failed(plain, "INVALID_ARG", "No mask_token")
     failed(long, "INVALID_ARG", "makes 602 tokens, expected 1 to 512")

@@ -144,6 +144,6 @@ def test_bulk_work_waits_for_another_model_s_urgent_work_on_the_real_server(tmp_
         until(lambda: any(each.name == name and each.value > 0.2 for each in second.metrics()))
         probe = subprocess.run([sys.executable, "-m", "tritonbatch", "probe"], capture_output=True)
         if ending == "dies":
-            assert (probe.returncode, b"m0, version 1 has died" in probe.stderr) == (1, True)
+            assert (probe.returncode, b"of m0, version 1" in probe.stderr) == (1, True)
             server.stop_seconds = 0
         assert server.dead_models() == ["m0, version 1"] * (ending == "dies")

@@ -35,6 +35,7 @@ class Entry:
         vars(row).update(job=job, source=None, beams=[list(prompt)], parents=None, own_cache=None)
         vars(row).update(computed=0, cached_source_length=0, allotted_tokens=0, prefixes=[])
         vars(row).update(block_tables=[], source_block_table=[], has_started_over=False)
+        vars(row).update(_grammar=None, failure=None, choices=[SimpleNamespace(finish_reason=None)])
         row.cache_scope = ("salt", "one tenant")
         self.level, self.group, self.arrived = level, group, now
         self.slot = Slot(number, now, now, state=row)

@@ -99,14 +99,16 @@ def requested_grammar(settings: Settings) -> tuple[str, str] | None:
     given = settings.response_format
     if given is None or given.get("type") == "text":
         return None
-    described = given.get("json_schema") if given.get("type") == "json_schema" else None
-    schema = described.get("schema", _ANY_OBJECT) if isinstance(described, dict) else None
-    schema = _ANY_OBJECT if given.get("type") == "json_object" else schema
-    if not isinstance(schema, dict):
-        raise RequestError(
-            f"setting 'response_format' is {given!r:.80}, expected the type 'text', 'json_object', "
-            "or 'json_schema' with an object under json_schema.schema"
-        )
+    match given:
+        case {"type": "json_object", **rest} if not any(rest.values()):
+            schema = _ANY_OBJECT
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            pass
+        case _:
+            raise RequestError(
+                f"setting 'response_format' is {given!r:.80}, expected only the type 'text' or "
+                "'json_object', or 'json_schema' with an object under json_schema.schema"
+            )
     return "response_format", f"start: {json_rule(schema)}"
 
 

@@ -175,9 +175,11 @@ class JobMaker:
         wanted, tools = requested_grammar(job.settings), job.tools
         if tools and tools.is_required:
             wanted = "tools", tools.grammar()
+        elif tools and wanted and wanted[1].startswith("start:"):
+            wanted = wanted[0], tools.grammar(of_text=wanted[1])
         elif tools and wanted:
             raise RequestError(
-                f"got the setting '{wanted[0]}', which leaves no way to call a tool. With it, "
+                "got a regular expression, which leaves no way to call a tool. With it, "
                 "'tool_choice' is expected to be 'none', 'required' or a function"
             )
         elif tools:

@@ -15,6 +15,7 @@ from .settings import Settings
 _MOST_TOOLS = 128
 _NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _CALL_START = re.compile(r'\{\s*"(?:name|arguments)"')
 
 
@@ -53,9 +54,12 @@ class Tools:
             f"also 'required' or one of its functions, which are {list(schemas)}"
         )
 
-    def grammar(self) -> str:
-        """That of one call."""
-        rules = ["start: " + " | ".join(f"call{number}" for number in range(len(self.schemas)))]
+    def grammar(self, of_text: str = "") -> str:
+        """That of one call or, if the grammar of a text in Lark's syntax is given, of either."""
+        choices = [f"call{number}" for number in range(len(self.schemas))] + ["text"] * bool(
+            of_text
+        )
+        rules = [f"start: {' | '.join(choices)}", of_text.replace("start:", "text:", 1)]
         for number, (name, schema) in enumerate(self.schemas.items()):
             opening = json.dumps(f'{{"name": "{name}", "arguments": ')
             rules.append(f'call{number}: {opening} arguments{number} "}}"')
@@ -66,11 +70,12 @@ class Tools:
 def _function(number: int, tool: Any) -> tuple[str, Any]:
     match tool:
         case {"type": "function", "function": {"name": str(name), **rest}} if _NAME.fullmatch(name):
-            if isinstance(schema := rest.get("parameters") or _NO_PARAMETERS, dict):
+            schema = rest.get("parameters") or _NO_PARAMETERS
+            if isinstance(schema, dict) and schema.get("type", "object") == "object":
                 return name, schema
     raise RequestError(
-        f"in setting 'tools', tool {number} is {tool!r:.80}, expected a function with a schema of "
-        "its parameters, and a name of up to 64 letters, digits, '_', '-' or '.'"
+        f"in setting 'tools', tool {number} is {tool!r:.80}, expected a function whose parameters "
+        "are an object, and a name of up to 64 letters, digits, '_', '-' or '.'"
     )
 
 
@@ -104,24 +109,22 @@ class CallReader:
             with contextlib.suppress(ValueError):  # A reply that was cut off may not parse.
                 known = {"prefix": list(prompt), "tools": self._tools.listed}
                 reply = self._tokenizer.parse_response(list(tokens), **known)
-                found = [each["function"] for each in reply.get("tool_calls") or ()]
+                functions = [each["function"] for each in reply.get("tool_calls") or ()]
+                found = [(each["name"], json.dumps(each["arguments"])) for each in functions]
                 text = reply.get("content") or ""
         calls = [
-            {"name": each["name"], "arguments": json.dumps(arguments, ensure_ascii=False)}
-            for each in found
-            if isinstance(arguments := each.get("arguments", each.get("parameters")), dict)
-            and str(each.get("name")) in self._tools.schemas
+            {"name": name, "arguments": sent} for name, sent in found if name in self._tools.schemas
         ]
         return text if calls else self._held, calls if self._tools.allows_several else calls[:1]
 
     def _may_begin_call(self, text: str) -> bool:
         return any(text.startswith(sign) or sign.startswith(text) for sign in self._signs)
 
-    def _json_calls(self) -> Iterator[dict[str, Any]]:
-        end = 0
-        while start := _CALL_START.search(self._held, end):
-            try:
-                call, end = json.JSONDecoder().raw_decode(self._held, start.start())
-            except (ValueError, RecursionError):
-                return
-            yield call
+    def _json_calls(self) -> Iterator[tuple[str, str]]:
+        """The arguments stay as they were written, since a number may not fit a float."""
+        text, decode, end = self._held, json.JSONDecoder().raw_decode, 0
+        with contextlib.suppress(ValueError, RecursionError):
+            while start := _CALL_START.search(text, end):
+                call, end = decode(text, start.start())
+                if key := _ARGUMENTS_KEY.search(text, start.start(), end):
+                    yield str(call.get("name")), text[key.end() : decode(text, key.end())[1]]

@@ -46,7 +46,7 @@ async def _form(request: Request) -> dict[str, Any]:
     async with request.form(max_files=1, max_fields=64) as form:
         for name, value in form.multi_items():
             if name.endswith("[]"):
-                fields.setdefault(name.removesuffix("[]"), []).append(value)
+                fields[name.removesuffix("[]")] = form.getlist(name)
             else:
                 fields[name] = value if isinstance(value, str) else await value.read()
     return fields

@@ -11,7 +11,7 @@ from .replies import ApiError
 
 _MOST_TEXTS, _MOST_PROMPTS = 100_000, 128
 _Count = Annotated[int, Field(ge=1)]
-_Texts = Annotated[list[str], Field(max_length=_MOST_TEXTS)]
+_Texts = Annotated[list[str], Field(max_length=_MOST_TEXTS, fail_fast=True)]
 _Body = TypeVar("_Body", bound="Fields")
 
 
@@ -39,7 +39,7 @@ def _refusal(error: Any) -> ApiError:
     if not error["loc"]:
         return ApiError(f"the body is not a JSON object: {error['msg']}")
     is_unknown, is_missing = error["type"] == "extra_forbidden", error["type"] == "missing"
-    name = ".".join(map(str, error["loc"] if is_unknown else error["loc"][:1]))[:80]
+    name = ".".join(map(str, error["loc"][: None if is_unknown or is_missing else 1]))[:80]
     if is_unknown:
         problem = f"got the field '{name}', which this server cannot honour"
         return ApiError(problem, name, code="unsupported_parameter")
@@ -63,7 +63,7 @@ class Settings(Fields):
     """These go to the generator as they came. Those after `response_format` are vLLM's."""
 
     max_tokens: Any = None
-    n: Any = None
+    n: _Count | None = None
     temperature: Any = None
     top_p: Any = None
     seed: Any = None
@@ -92,8 +92,20 @@ class Generation(Body, Settings):
     prompt_cache_key: str = ""
 
 
+class Message(Fields):
+    """The chat template decides what the model sees of it."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    annotations: Annotated[list[Any], Field(max_length=0)] | None = None
+
+
 class Chat(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Any = None
     tools: list[Any] | None = None
     tool_choice: Any = None
@@ -109,7 +121,9 @@ class Chat(Generation):
 
 
 class Completion(Generation):
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=_MOST_PROMPTS)]
+    prompt: (
+        str | Annotated[list[str], Field(min_length=1, max_length=_MOST_PROMPTS, fail_fast=True)]
+    )
     max_tokens: Any = 16  # This route's default is part of OpenAI's API.
     best_of: int | None = None
     echo: bool = False
@@ -135,12 +149,14 @@ class Rerank(Fields):
     priority: int | None = None
     user: str = ""
     query: str
-    documents: Annotated[list[str | Document], Field(max_length=_MOST_TEXTS)] | None = None
+    documents: (
+        Annotated[list[str | Document], Field(max_length=_MOST_TEXTS, fail_fast=True)] | None
+    ) = None
     texts: _Texts | None = None
     top_n: Annotated[int, Field(ge=0)] = 0
-    return_documents: bool = True
-    return_text: bool = False
-    raw_scores: Literal[False] = False
+    return_documents: bool | None = None
+    return_text: bool | None = None
+    raw_scores: bool | None = None
     truncate: Literal[True] = True
 
 

@@ -58,6 +58,9 @@ class Catalog:
 
     async def names(self) -> list[str]:
         """Those of the models that are ready now."""
+        return sorted({each.name for each in await self._index() if each.state == "READY"})
+
+    async def _index(self) -> Any:
         self._server = self._server or tritonclient.grpc.aio.InferenceServerClient(
             self._address.place, ssl=self._address.secure, channel_args=CHANNEL_OPTIONS
         )
@@ -65,7 +68,7 @@ class Catalog:
             index = await self._server.get_model_repository_index(client_timeout=_INDEX_SECONDS)
         except InferenceServerException as error:
             raise from_status(error.status(), error.message()) from None
-        return sorted({each.name for each in index.models if each.state == "READY"})
+        return index.models
 
     async def find(self, name: str | None, kind: Kind) -> Served:
         """With no name, it is the server's only model of that kind."""
@@ -88,6 +91,8 @@ class Catalog:
 
     async def require(self, name: str) -> None:
         if name not in (names := await self.names()):
+            if any(each.name == name and each.state for each in await self._index()):
+                raise ApiError(f"model '{name}' is not ready", "model", 503)
             problem = f"got the model {name!r:.80}, expected one of {names}"
             raise ApiError(problem, "model", 404, "model_not_found")
 

@@ -16,16 +16,17 @@ from .replies import ApiError, EventStream, json_reply
 
 router = APIRouter()
 
+_OPENING = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None, "logprobs": None}
+
 
 @router.post("/v1/chat/completions")
 async def chat(request: Request) -> Response:
     body = bodies.Chat.read(await request.body())
     if body.top_logprobs and not body.logprobs:
         raise ApiError("got 'top_logprobs', expected it with 'logprobs': true", "top_logprobs")
-    # Chat templates know OpenAI's newer role by its older name.
-    messages = [
-        m | {"role": "system"} if m.get("role") == "developer" else m for m in body.messages
-    ]
+    messages = [each.model_dump(exclude_none=True) for each in body.messages]
+    for each in (each for each in messages if each["role"] == "developer"):
+        each["role"] = "system"  # Chat templates know that role by its older name.
     generation = Generation(
         body,
         "messages",
@@ -36,10 +37,9 @@ async def chat(request: Request) -> Response:
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
     )
-    begun: set[int] = set()
 
     def choice(piece: Piece) -> dict[str, Any]:
-        message: dict[str, Any] = {} if piece.index in begun else {"role": "assistant"}
+        message: dict[str, Any] = {} if body.stream else {"role": "assistant"}
         message["content"] = piece.text or (None if piece.calls else "")
         if piece.calls:
             message["tool_calls"] = [
@@ -47,7 +47,6 @@ async def chat(request: Request) -> Response:
                 | ({"index": number} if body.stream else {})
                 for number, each in enumerate(piece.calls)
             ]
-        begun.add(piece.index)
         tokens = [_chat_logprobs(each, body.top_logprobs) for each in piece.logprobs]
         logprobs = {"content": tokens} if body.logprobs else None
         return {"delta" if body.stream else "message": message, "logprobs": logprobs}
@@ -70,7 +69,7 @@ async def complete(request: Request) -> Response:
 
     def choice(piece: Piece) -> dict[str, Any]:
         is_first = piece.index not in begun
-        echo = prompts[piece.index // int(body.n or 1)] if body.echo and is_first else ""
+        echo = prompts[piece.index // (body.n or 1)] if body.echo and is_first else ""
         begun.add(piece.index)
         logprobs: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
         logprobs["text_offset"] = []
@@ -112,9 +111,14 @@ async def _reply(
         return {"index": piece.index, "finish_reason": piece.finish_reason} | own_fields(piece)
 
     async def events() -> AsyncGenerator[list[Any], None]:
+        opened: set[int] = set()
         async with contextlib.aclosing(pieces):
             async for some in pieces:
-                yield [head | {"choices": [choice(each)]} for each in some]
+                # OpenAI's client expects each choice of a chat to open with only its role.
+                new = {each.index for each in some if isinstance(body, bodies.Chat)} - opened
+                opened |= new
+                choices = [*({"index": index} | _OPENING for index in new), *map(choice, some)]
+                yield [head | {"choices": [each]} for each in choices]
         if body.stream_options.include_usage:
             yield [head | {"choices": [], "usage": generation.usage.body()}]
 

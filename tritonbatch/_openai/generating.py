@@ -57,6 +57,8 @@ class Generation:
         self._body, self._tensor, self._prompts = body, tensor, prompts
         own = {name: getattr(body, name) for name in bodies.Settings.model_fields}
         self._settings = {k: each for k, each in (own | settings).items() if each is not None}
+        if body.top_p == 0:  # OpenAI takes it to keep only the best token.
+            self._settings["top_p"] = 1e-9
         self._finished: set[int] = set()
 
     async def pieces(self, catalog: Catalog, request: Request) -> AsyncGenerator[list[Piece], None]:

@@ -10,14 +10,16 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..client import InferenceError
+from ..client._protocols import WRONG_PORT
 
 _STATUSES = {
     "INVALID_ARG": 400,
     "UNSUPPORTED": 400,
-    "NOT_FOUND": 404,
+    "NOT_FOUND": 503,  # The model was there a moment ago, and may be loading again.
     "UNAVAILABLE": 503,
     "DEADLINE_EXCEEDED": 504,
 }
+_FIELDS = {"text_input": "prompt", "audio": "file", "text": "input", "passage": "documents"}
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -39,7 +41,8 @@ class ApiError(Exception):
     @classmethod
     def of(cls, error: InferenceError) -> "ApiError":
         named = re.search(r"(?:setting|input) '(\w+)'", error.message)
-        return cls(error.message, named and named[1], _STATUSES.get(error.code, 500))
+        param = named and _FIELDS.get(named[1], named[1])
+        return cls(error.message.removesuffix(WRONG_PORT), param, _STATUSES.get(error.code, 500))
 
     def reply(self) -> Response:
         return json_reply(self.body, self.status)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
+from .._spec.config import ModelConfig
 from . import bodies
 from .catalog import Kind
 from .replies import ApiError, json_reply
@@ -69,12 +70,14 @@ async def rerank(request: Request) -> Response:
         for part in parts
     ]
     answers = await model.client.infer(rows, model.level(body.priority, request))
-    scores = _joined(answers, "scores").tolist()
+    scores = _rescaled(_joined(answers, "scores"), body.raw_scores, model.config).tolist()
     best = sorted(range(len(texts)), key=lambda number: -scores[number])[: body.top_n or None]
+    asked = (each for each in (body.return_documents, body.return_text) if each is not None)
+    quotes = next(asked, body.texts is None)
     if body.texts is not None:
-        shown = {n: {"text": texts[n]} if body.return_text else {} for n in best}
+        shown = {n: {"text": texts[n]} if quotes else {} for n in best}
         return json_reply([{"index": n, "score": scores[n]} | shown[n] for n in best])
-    quoted = {n: {"document": {"text": texts[n]}} if body.return_documents else {} for n in best}
+    quoted = {n: {"document": {"text": texts[n]}} if quotes else {} for n in best}
     results = [{"index": n, "relevance_score": scores[n]} | quoted[n] for n in best]
     head = {"id": f"rerank-{uuid.uuid4().hex}", "model": model.name}
     return json_reply(head | {"results": results} | _usage(answers))
@@ -82,6 +85,21 @@ async def rerank(request: Request) -> Response:
 
 def _joined(answers: Sequence[Mapping[str, Any]], name: str) -> Any:
     return np.concatenate([each[name].ravel() for each in answers] or [[]])
+
+
+def _rescaled(scores: Any, wants_logits: bool | None, config: ModelConfig) -> Any:
+    """Unless the client chooses, the scores stay the model's own."""
+    if wants_logits is None:
+        return scores
+    if (scale := config.parameters.get("scores")) not in ("logits", "probabilities"):
+        problem = "got 'raw_scores', but the model's config does not say what its scores are"
+        raise ApiError(problem, "raw_scores")
+    if wants_logits == (scale == "logits"):
+        return scores
+    if wants_logits:
+        scores = scores.astype(float).clip(1e-38, 1 - 1e-8)  # At 0 or 1 there is no logit.
+        return np.log(scores / (1 - scores))
+    return np.exp(-np.logaddexp(0, -scores))
 
 
 def _usage(answers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

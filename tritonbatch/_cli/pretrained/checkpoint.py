@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,22 @@ _FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_c
 # Only training reads the first. Files often lack the second, which few tasks read.
 _TRAINING_WEIGHT, _POOLER = "masked_spec_embed", "pooler."
 _HEAD_WEIGHTS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+_TABLE_WEIGHTS = ("embed_tokens.weight", "word_embeddings.weight", "wte.weight", "shared.weight")
+_HEAD_SETTINGS = ("id2label", "problem_type", "pad_token_id", "vocab_size")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
     """
     Attributes:
         adapter: A LoRA adapter, which is to be merged into the `base`.
+        merges: Whether that can be done. `load` finds this out, and `lacks_pooler`.
     """
 
     base: Source
     adapter: Source | None = None
+    merges: bool = True
+    lacks_pooler: bool = False
 
     @classmethod
     def open(cls, source: Source) -> "Checkpoint":
@@ -54,7 +60,7 @@ class Checkpoint:
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        return self.base.load(AutoConfig, **self.head_options)
+        return self.holder_of("config.json").load(AutoConfig, **self.new_sizes)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -68,14 +74,24 @@ class Checkpoint:
             raise Refusal(self.given, "has no tokenizer files")
 
     @functools.cached_property
-    def head_options(self) -> dict[str, int]:
-        """An adapter may bring a head with another number of labels than its base's config has."""
-        heads = [
-            each for name, each in self._adapter_weights.items() if name.endswith(_HEAD_WEIGHTS)
-        ]
-        stated = len(self.base.json("config.json").get("id2label") or ())
-        labels = min(map(len, heads), default=stated)
-        return {} if labels == stated else {"num_labels": labels}
+    def new_sizes(self) -> dict[str, int]:
+        """An adapter may bring other labels, or more tokens, than the config states."""
+        config, sizes = self.json("config.json"), dict[str, int]()
+        stated = {
+            "num_labels": len(config.get("id2label") or ()),
+            "vocab_size": config.get("vocab_size"),
+        }
+        for key, ends in (("num_labels", _HEAD_WEIGHTS), ("vocab_size", _TABLE_WEIGHTS)):
+            rows = [
+                len(each) for name, each in self._adapter_weights.items() if name.endswith(ends)
+            ]
+            sizes |= {key: min(rows)} if rows and min(rows) != stated[key] else {}
+        return sizes
+
+    @property
+    def changes_config(self) -> bool:
+        own, base = self.json("config.json"), self.base.json("config.json")
+        return bool(self.new_sizes) or any(own.get(key) != base.get(key) for key in _HEAD_SETTINGS)
 
     def load(self, auto_class: str, needs_pooler: bool = True) -> Any:
         """Loads it as the written model will, since transformers makes up any weight that is
@@ -85,18 +101,22 @@ class Checkpoint:
         if not self.base.has_weights():
             raise Refusal(self.base, f"has no weights, expected {' or '.join(WEIGHTS)}")
         loader = getattr(transformers, auto_class)
-        net, report = self.base.load(loader, output_loading_info=True, **self.head_options)
+        options = {"config": self.config, "ignore_mismatched_sizes": True}
+        net, report = self.base.load(loader, output_loading_info=True, **options)
+        absent = {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+        self.lacks_pooler = any(_POOLER in each for each in absent)
         unused = (_TRAINING_WEIGHT,) if needs_pooler else (_TRAINING_WEIGHT, _POOLER)
+        supplied = [each.replace(".base_layer.", ".") for each in self._adapter_weights]
         missing = [
             name
-            for name in sorted(report["missing_keys"])
+            for name in sorted(absent)
             if not any(each in name for each in unused)
-            and not any(each.endswith(f".{name}") for each in self._adapter_weights)
+            and not any(each.endswith(f".{name}") for each in supplied)
         ]
         if missing:
             problem = f"lacks {len(missing)} of the weights of {type(net).__name__}"
             raise Refusal(self.given, f"{problem}, such as {missing[0]}, which would be random")
-        return self._merged(net) if self.adapter else net
+        return self._adapted(net) if self.adapter else net
 
     def max_length(self, auto_class: str, stated: int | None = None) -> int:
         """The most tokens in a text: as stated, or else the tokenizer's, and within the
@@ -122,7 +142,7 @@ class Checkpoint:
         )
         return dict(load_state_dict(str(path)))
 
-    def _merged(self, net: Any) -> Any:
+    def _adapted(self, net: Any) -> Any:
         """PEFT passes over the weights of layers that it does not find, so they are counted."""
         from peft import PeftModel, get_peft_model_state_dict
 
@@ -134,7 +154,11 @@ class Checkpoint:
         if stray := sorted(given ^ {name for name in used if ".lora_" in name}):
             problem = f"does not fit the {type(net).__name__} of its base, as {stray[0]} shows"
             raise Refusal(self.given, problem)
-        return adapted.merge_and_unload()
+        # A weight that two layers share would, if merged, carry one layer's adapter to the other.
+        owners = Counter(id(each) for _, each in net.named_parameters(remove_duplicate=False))
+        layers = [each.base_layer for each in net.modules() if hasattr(each, "base_layer")]
+        self.merges = all(owners[id(each)] == 1 for layer in layers for each in layer.parameters())
+        return adapted.get_base_model()
 
 
 def _in_own_format(source: Source) -> Source:

@@ -117,7 +117,7 @@ def _kind_and_values(checkpoint: Checkpoint, task: str, auto_class: str) -> tupl
             raise Refusal(source, "takes the document before the question")
         most = min(checkpoint.max_length(auto_class), _LONGEST_QUESTION_WINDOW)
         return "answerer", {"max_length": most}
-    checkpoint.load(auto_class, task not in ("feature-extraction", "image-to-text"))
+    checkpoint.load(auto_class, not task.endswith(("feature-extraction", "image-to-text")))
     if task == "image-classification":
         checkpoint.base.load(transformers.AutoImageProcessor)
         return "image_classifier", _scores(config)
@@ -130,6 +130,11 @@ def _kind_and_values(checkpoint: Checkpoint, task: str, auto_class: str) -> tupl
         loader = transformers.AutoProcessor if is_whisper else transformers.AutoImageProcessor
         checkpoint.base.load(loader)
         return "transcriber" if is_whisper else "image_reader", {}
+    if checkpoint.changes_config:
+        problem = (
+            "is an adapter that changes its base's head or config, which a pipeline cannot load"
+        )
+        raise Refusal(source, f"{problem}. Save the result of merge_and_unload() first")
     options = {"revision": checkpoint.base.revision, "trust_remote_code": False, "device": "cpu"}
     pipeline = transformers.pipeline(task, checkpoint.base.name, **options)
     mask = pipeline.tokenizer.mask_token if task == "fill-mask" else ""

@@ -94,7 +94,12 @@ class Source:
         from huggingface_hub import list_repo_files
 
         if self.is_folder:
-            names = [str(each.relative_to(self.name)) for each in Path(self.name).rglob("*")]
+            # A model repository may lie within the folder, and hold earlier copies.
+            models = {each.parent for each in Path(self.name).rglob("config.pbtxt")} - {
+                Path(self.name)
+            }
+            paths = (each for each in Path(self.name).rglob("*") if models.isdisjoint(each.parents))
+            names = [str(each.relative_to(self.name)) for each in paths]
         else:
             names = list_repo_files(self.name, revision=self.revision)
         has_safetensors = self.has(WEIGHTS[0], f"{WEIGHTS[0]}.index.json")

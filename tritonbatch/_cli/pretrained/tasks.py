@@ -61,7 +61,7 @@ def choose_task(checkpoint: Checkpoint, chosen: str | None) -> tuple[str, str]:
     """The task to serve, and the class that loads its network. Where the model's files leave the
     task open, the user has to choose."""
     source, architecture = checkpoint.given, _architecture(checkpoint)
-    possible, hinted = _possible_tasks(checkpoint, architecture), _hinted_tasks(checkpoint)
+    possible, hinted = _possible_tasks(checkpoint, architecture, chosen), _hinted_tasks(checkpoint)
     served = list(possible)
     # Nearly any network gives features, which only a bare one is usually meant for.
     if not chosen and served[:1] in ([], ["feature-extraction"], ["image-feature-extraction"]):
@@ -69,9 +69,9 @@ def choose_task(checkpoint: Checkpoint, chosen: str | None) -> tuple[str, str]:
         if not (served and (is_bare or checkpoint.json("modules.json"))):
             purpose = f" for {' or '.join(hinted)}" if hinted else ""
             problem = (
-                f"is a {architecture}{purpose}, which no task for one text, image or sound has"
+                f"is a {architecture}{purpose}, and this command has no template for that class"
             )
-            features = f". --task {served[0]} would serve its features" if served else ""
+            features = f". --task {served[0]} may serve its features" if served else ""
             raise Refusal(source, problem + features, _template_for(architecture))
     if chosen and chosen not in possible:
         listed = " or ".join(served) or "nothing"
@@ -100,6 +100,8 @@ def _architecture(checkpoint: Checkpoint) -> str:
     if config.model_type == "timm_wrapper" and not config.architectures:
         suffix = "ForImageClassification" if config.num_labels else ""
     names = config.architectures if suffix is None else _class_names(suffix, config)
+    if suffix is None and (trained := (adapter.get("auto_mapping") or {}).get("base_model_class")):
+        names = [trained]
     return str((names or ["model of no stated class"])[0])
 
 
@@ -114,8 +116,11 @@ def _class_names(suffix: str, config: Any) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _possible_tasks(checkpoint: Checkpoint, architecture: str) -> dict[str, str]:
-    """Those that can be served with the model's class, each with the suffix of its loader."""
+def _possible_tasks(
+    checkpoint: Checkpoint, architecture: str, chosen: str | None
+) -> dict[str, str]:
+    """Those that can be served with the model's class, each with the suffix of its loader. The user
+    may choose another head of the same family, whose weights must then be in the files."""
     import transformers
 
     config = checkpoint.config
@@ -128,6 +133,9 @@ def _possible_tasks(checkpoint: Checkpoint, architecture: str) -> dict[str, str]
         for suffix in reversed(suffixes)
         if architecture in _class_names(suffix, config)
     }
+    for suffix in _AUTO_CLASSES.get(chosen or "", ()):
+        if chosen and chosen not in possible and _class_names(suffix, config):
+            possible[chosen] = suffix
     takes = getattr(getattr(transformers, architecture, None), "main_input_name", None)
     unsuited = {
         "text-ranking": getattr(config, "num_labels", 1) != 1,

@@ -146,7 +146,10 @@ class Generator(Model):
         hooks = definition.hooks
         self._preprocess, self._postprocess = hooks.preprocess, hooks.postprocess
         self._shapes_replies = bool(hooks.postprocess or hooks.fan_out or hooks.fan_in)
-        fan_out = hooks.fan_out and functools.partial(_with_settings, hooks.fan_out)
+        # Only Whisper has this setting, and other models often call their own input so.
+        own_names = set() if self._jobs.is_speech else {"prompt"}
+        self._setting_names, inherited = NAMES - own_names, _INHERITED - own_names
+        fan_out = hooks.fan_out and functools.partial(_with_settings, hooks.fan_out, inherited)
         return dataclasses.replace(
             definition,
             hooks=dataclasses.replace(
@@ -250,9 +253,10 @@ class Generator(Model):
         parameters = {
             name: value
             for name, value in parameters.items()
-            if name in NAMES or (are_all_settings and name not in ours)
+            if name in self._setting_names or (are_all_settings and name not in ours)
         }
-        inputs = {k: value for k in NAMES & row.keys() if (value := plain(k, row[k])) != ""}
+        named = self._setting_names & row.keys()
+        inputs = {k: value for k in named if (value := plain(k, row[k])) != ""}
         if inputs.get("return_timestamps") is False:  # So it is in a request that leaves it out.
             del inputs["return_timestamps"]
         fixed = {name: inputs.pop(name) for name in inputs.keys() - sent_names}
@@ -264,9 +268,9 @@ class Generator(Model):
         return Settings.read(listed, parameters, inputs, fixed=fixed)
 
 
-def _with_settings(fan_out: Callable[[Batch], Any], row: Batch) -> Any:
+def _with_settings(fan_out: Callable[[Batch], Any], inherited: Set[str], row: Batch) -> Any:
     made = fan_out(row)
     first = next(iter(made.values()), None) if isinstance(made, Mapping) else None
     if not isinstance(first, Sized):
         return made  # The engine says what is wrong with it.
-    return {**{name: [row[name]] * len(first) for name in _INHERITED & row.keys()}, **made}
+    return {**{name: [row[name]] * len(first) for name in inherited & row.keys()}, **made}

@@ -61,7 +61,7 @@ class Pipeline(Model):
         for chunk in chunks:
             if self._is_batched:
                 replay.find_row(pipeline, self._task, chunk)
-            self._check_length({**chunk.inputs, **chunk.shared}.get("input_ids"))
+            self._check_lengths({**chunk.inputs, **chunk.shared})
         row.context[0]["call"] = _Call(small_value, arguments)
         return {"chunk": chunks} | {name: [c.row[name] for c in chunks] for name in chunks[0].row}
 
@@ -76,7 +76,9 @@ class Pipeline(Model):
             value, arguments = results.context[part.start]["call"]
             try:
                 result = replay.replay(self.pipeline, value, arguments, chunks[part], outputs[part])
-            except ValueError as error:
+            except (ValueError, RuntimeError) as error:  # It may be asked for more than there is.
+                if not arguments:
+                    raise
                 raise RequestError(f"the pipeline refused 'arguments': {error!s:.300}") from None
             made.append(to_json(result))
         return {"result": made}
@@ -103,7 +105,12 @@ class Pipeline(Model):
             raise RequestError(f"{found}, expected at most {most} with so many labels")
         return decoded, decoded
 
-    def _check_length(self, ids: Any) -> None:
+    def _check_lengths(self, inputs: Mapping[str, Any]) -> None:
+        ids, sound = inputs.get("input_ids"), inputs.get("input_values")
+        count_frames = getattr(self.pipeline.model, "_get_feat_extract_output_lengths", None)
+        if sound is not None and count_frames and count_frames(sound.shape[-1]) < 1:
+            found = f"input 'input' leaves a chunk of {sound.shape[-1]} samples"
+            raise RequestError(f"{found}, expected enough for one frame")
         if ids is not None and not 0 < ids.shape[-1] <= self._most_tokens:
             name = "input" if self._task.takes == "text" else "arguments"
             found = f"input '{name}' makes {ids.shape[-1]} tokens"
