@@ -6,15 +6,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
-
-from tritonbatch.client import Client
 
 from .lengths import race_mixed
 from .peers import tokens
 from .rounds import Figure, interleave, mixed_lengths, rates, ratio, sized
-from .serving import add_model, edit_model, require_same_answers, serve, token_rows, workspace
+from .serving import add_model, require_same_answers, serve, token_rows, workspace
 
 # Triton starts on the first request at once, and the others then make three full lists.
 REQUESTS = 97
@@ -64,22 +61,11 @@ def largest_product() -> Callable[[list[int]], float]:
     return throughput
 
 
-def least_cosine(url: str, first: str, second: str) -> float:
-    answers = []
-    for name in (first, second):
-        with Client(url, name) as client:
-            found = client.infer(token_rows(mixed_lengths(sized(64, 4))))
-        answers.append(np.concatenate([each["embedding"] for each in found]))
-    return float((answers[0] * answers[1]).sum(1).min())
-
-
 def run() -> Iterator[Figure]:
     torch.set_num_threads(1)
     sizes = {net: best_chunk_size(net) for net in ("minilm", "onnx")}
     with workspace() as home:
         add_model(home, "ours", "embed")
-        add_model(home, "bf16", "embed")
-        edit_model(home, "bf16", "1/model.py", ".eval())", '.eval(), dtype="bf16")')
         add_model(
             home, "optimized_loop", "embed", "tokens.py", net="minilm", style="loop", optimized=1
         )
@@ -90,20 +76,16 @@ def run() -> Iterator[Figure]:
                 add_model(home, name, "embed", "tokens.py", net=net, style=style, chunk_size=size)
         with serve(home) as server:
             url = server.url("grpc")
-            exact = [each.name for each in (home / "models").iterdir() if each.name != "bf16"]
-            places = [(url, name) for name in exact]
+            places = [(url, each.name) for each in (home / "models").iterdir()]
             require_same_answers(places, token_rows(mixed_lengths(8)), "embedding")
 
-            names = ("ours", "bf16", "onnx_loop", "onnx_chunks")
+            names = ("ours", "onnx_loop", "onnx_chunks")
             found = race_mixed(url, names, 12, REQUESTS, product=largest_product())
             ours, work = found["ours"], "MiniLM, mixed lengths, against"
             yield ratio(f"{work} the ONNX Runtime loop", ours, found["onnx_loop"], 1.2)
             chunks = f"ONNX Runtime on sorted chunks of {sizes['onnx']}"
             yield ratio(f"{work} {chunks}", ours, found["onnx_chunks"], 1.0)
             yield ratio(f"{work} one large matrix product", ours, found["product"], 0.85)
-            figure = ratio("MiniLM, mixed lengths, in BF16, against FP32", found["bf16"], ours, 1.3)
-            figure.detail += f"; least cosine {least_cosine(url, 'ours', 'bf16'):.6f}"
-            yield figure
 
             # These peers are slow, and so far behind that fewer rounds are enough.
             names = ("ours", "minilm_loop", "optimized_loop", "minilm_chunks", "pad")

@@ -133,8 +133,9 @@ def text() -> Iterator[Figure]:
                 for name in names[1:]:
                     work = f"MiniLM, {kind} lengths, {LABELS[name]}, against hand-written batching"
                     yield from compare(work, found[name], found[BASELINE], targets.get(name))
-                work = f"MiniLM, {kind} lengths, {LABELS['inline']}, against {LABELS['small']}"
-                yield from compare(work, found["inline"], found["small"], (1, 0.95))
+                for name, target in (("ours", None), ("inline", (1, 0.95))):
+                    work = f"MiniLM, {kind} lengths, {LABELS[name]}, against {LABELS['small']}"
+                    yield from compare(work, found[name], found["small"], target)
 
 
 def images() -> Iterator[Figure]:

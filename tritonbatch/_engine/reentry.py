@@ -4,7 +4,10 @@ That is safe if calls leave no trace on anything that they share. So all that th
 can reach is compared, before and after each pause, with how it was between two calls.
 """
 
+import contextlib
 import functools
+import itertools
+import operator
 import sys
 import types
 import zlib
@@ -28,7 +31,6 @@ _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 
 def reachable(roots: Iterable[Any]) -> Iterator[Any]:
     """The values that these functions can reach through `self`, closures and globals."""
-    torch = sys.modules.get("torch")
     seen, stack = set(), [(each, _OBJECTS_DEEP) for each in roots]
     while stack:
         value, objects_left = stack.pop()
@@ -47,7 +49,7 @@ def reachable(roots: Iterable[Any]) -> Iterator[Any]:
             parts = (value.func, value.args, value.keywords)
         elif isinstance(value, types.FunctionType):
             parts = _variables_of(value)
-        elif torch and isinstance(value, torch.nn.Module):
+        elif _is_network(value):
             parts = (*vars(value).values(), *filter(None, [getattr(value, "_tb_warm_up", None)]))
         elif objects_left and hasattr(value, "__dict__") and _may_hold_notes(value):
             parts, objects_left = [*vars(value).values(), type(value)], objects_left - 1
@@ -83,14 +85,14 @@ def _may_hold_notes(value: Any) -> bool:
     return is_script or not (isinstance(value, types.ModuleType) or package in _UNWATCHED)
 
 
-def _fingerprint(roots: list[Any]) -> list[Any]:
+def _fingerprint(values: Iterable[Any]) -> list[Any]:
     torch = sys.modules.get("torch")
     random = np.random.get_state(legacy=False)["state"]
     marks: list[Any] = [random["pos"], random["key"][0]]
     if torch:
         generators = (torch.default_generator, *torch.cuda.default_generators)
         marks += [on_host(each.get_state()).tobytes() for each in generators]
-    for value in reachable(roots):
+    for value in values:
         if type(value) in _ATOMS:
             marks.append(value if value == value else "nan")
         elif isinstance(value, _CONTAINERS):
@@ -118,6 +120,50 @@ def _version_of(tensor: Any) -> object:
     return str(tensor.view(-1)[:: tensor.numel() // _MOST_VALUES + 1].double().sum().item())
 
 
+class _Rest:
+    """All that the functions could reach at one moment."""
+
+    def __init__(self, functions: list[Any]) -> None:
+        self._functions, values = functions, list(reachable(functions))
+        self._marks = _fingerprint(values)
+        others = {id(each): each for each in values if type(each) not in _ATOMS}.values()
+        self._views = [view for view in map(_view_of, others) if view is not None]
+        self._closures = [each for each in others if isinstance(each, types.FunctionType)]
+        self._mutable = [each for each in others if _can_change_unseen(each)]
+        self._parts, self._mutable_marks = self._read_parts(), _fingerprint(self._mutable)
+
+    def holds(self) -> bool:
+        """A new walk takes as long as an urgent request may. It is needless while each container
+        holds the very same parts."""
+        parts = self._read_parts()
+        if len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts)):
+            return _fingerprint(self._mutable) == self._mutable_marks
+        return _fingerprint(reachable(self._functions)) == self._marks
+
+    def _read_parts(self) -> list[Any]:
+        return list(itertools.chain(*self._views, *map(_variables_of, self._closures)))
+
+
+def _view_of(value: Any) -> Iterable[Any] | None:
+    """It follows the parts of a small container, or an object's attributes."""
+    if isinstance(value, _CONTAINERS):
+        items = dict.values(value) if isinstance(value, dict) else value
+        return items if len(items) <= _MOST_ITEMS else None
+    has_parts = hasattr(value, "__dict__") and (_may_hold_notes(value) or _is_network(value))
+    return vars(value).values() if has_parts else None
+
+
+def _is_network(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def _can_change_unseen(value: Any) -> bool:
+    """Whether its mark can change while no view does."""
+    if isinstance(value, _CONTAINERS):
+        return _view_of(value) is None
+    return not (_is_network(value) or isinstance(value, types.FunctionType | types.MethodType))
+
+
 class Reentry:
     """
     Args:
@@ -131,30 +177,32 @@ class Reentry:
     def __init__(self, functions: Iterable[Any], can_repeat: bool, log: Log) -> None:
         self.is_allowed = can_repeat
         self._functions, self._log = list(filter(None, functions)), log
-        self._at_rest: list[Any] | None = None
+        self._at_rest: _Rest | None = None
         self._changes = self._calls_then = 0
 
     def note_rest(self, calls: int) -> None:
         """For a moment at which no call is under way. It looks anew whenever the number of `calls`
         has doubled, since a model may set itself up in its first ones."""
         if self.is_allowed and (self._at_rest is None or calls >= max(2 * self._calls_then, 1)):
-            self._at_rest, self._calls_then = self._look(), calls
-
-    def _look(self) -> list[Any]:
-        try:
-            return _fingerprint(self._functions)
-        except Exception:  # What cannot be looked at might have changed.
-            return [object()]
+            self._at_rest, self._calls_then = None, calls
+            try:
+                self._at_rest = _Rest(self._functions)
+            except Exception:  # What cannot be looked at might change.
+                self._count_change()
 
     def is_undisturbed(self) -> bool:
         if not self.is_allowed or self._at_rest is None:
             return False
-        if self._look() == self._at_rest:
-            return True
+        with contextlib.suppress(Exception):
+            if self._at_rest.holds():
+                return True
+        self._count_change()
+        return False
+
+    def _count_change(self) -> None:
         self._at_rest, self._changes = None, self._changes + 1
         if self._changes >= _MOST_CHANGES:
             self.forbid("keeps values of its calls on self, on the network or in globals")
-        return False
 
     def forbid(self, reason: str) -> None:
         self.is_allowed = False

@@ -16,6 +16,7 @@ from ..._spec.options import Options
 from ..._tensors.batch import Batch, Results
 from ..._tensors.threads import limit_threads
 from .._script import load_script, namespace_of
+from .heap import exempt_loaded_objects
 from .instance import Instance, instance_config, instance_device, instance_options
 
 
@@ -122,6 +123,8 @@ class Model:
 
     def initialize(self, args: Mapping[str, str]) -> None:
         self.args = args
+        if IS_INSIDE_TRITON:  # A load sets off many collections, which need not visit the imports.
+            exempt_loaded_objects()
         vars(self).pop("device", None)
         if args.get("model_instance_kind") == "GPU" or hasattr(type(self), "device"):
             self.device = instance_device(args, self.options)
