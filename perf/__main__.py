@@ -21,6 +21,7 @@ SECTIONS = (
     "kernel",
     "engine",
     "heuristics",
+    "checking",
     "decoding",
     "pairs",
     "minilm",

@@ -60,8 +60,14 @@ def measure(task: str, name: str, count: int, arguments: dict[str, Any]) -> Figu
                 "ours": lambda: post_all(ours, files, len(files)),
                 "loop": lambda: post_all(lambda each: pipeline(each, **arguments), values, 1),
             }
-            interleave(ways, 2)
-            return ratio(f"{task} by {name}, against its loop", *interleave(ways, 3).values(), 1)
+            # The first calls of each kind are checked against lone runs, which later ones rarely
+            # are.
+            first, *_ = (ways["ours"]() for _ in range(sized(10, 1)))
+            ways["loop"]()
+            found = interleave(ways, 3)
+    figure = ratio(f"{task} by {name}, against its loop", *found.values(), 1)
+    figure.detail += f"; {first:.1f} /s in the first round after the load"
+    return figure
 
 
 def run() -> Iterator[Figure]:
