@@ -25,6 +25,8 @@ FEW = {
     "text_embed",
     "text",
 }
+# A length is also the number of passages, or that of a question, which must fit a window.
+LONGEST = {"rerank": 12, "answer": 200}
 # Generators have no such check, sequences need ids, and the others need a second model or a GPU.
 LEFT_OUT = {
     "chat",
@@ -48,9 +50,7 @@ def measure(folder: Path) -> Figure:
             spent[0] += time.perf_counter() - started
             return verdict
 
-        lengths = mixed_lengths(min(count, SAMPLES))
-        if folder.name == "rerank":  # A length is both that of a passage and their number.
-            lengths = [min(each, 12) for each in lengths]
+        lengths = [min(n, LONGEST.get(folder.name, n)) for n in mixed_lengths(min(count, SAMPLES))]
         samples = itertools.cycle(generate(model._config, lengths, engine.signature.inputs))
         started = time.perf_counter()
         with mock.patch.object(engine.lone_check, "passes", timed):

@@ -104,12 +104,12 @@ def saturated(client: Client, work: Work) -> Iterator[Callable[[], float]]:
             enough.set()
 
 
-def urgent_p95(client: Client, work: Work, gap: float, seconds: float) -> float:
+def urgent_times(client: Client, work: Work, gap: float, seconds: float) -> list[float]:
     random, end, times = np.random.default_rng(0), time.perf_counter() + seconds, []
     while time.perf_counter() < end:
         time.sleep(gap * random.uniform(0.5, 1.5))
         times.append(ask(client, work.urgent(len(times)), URGENT))
-    return float(np.percentile(times, 95))
+    return times
 
 
 def beside_bulk(name: str, clients: dict[str, Client]) -> Iterator[Figure]:
@@ -119,13 +119,16 @@ def beside_bulk(name: str, clients: dict[str, Client]) -> Iterator[Figure]:
     with saturated(client, work):  # The model learns its costs.
         time.sleep(seconds / 3)
     alone = min(ask(client, work.urgent(n), URGENT) for n in range(3))
-    idle = urgent_p95(client, work, 0.05, seconds / 4)
+    idle = urgent_times(client, work, 0.05, seconds / 4)
     with saturated(client, work) as undisturbed:
         time.sleep(seconds)
     with saturated(client, work) as disturbed:
-        same = urgent_p95(client, work, alone / URGENT_SHARE, seconds)
+        same = urgent_times(client, work, alone / URGENT_SHARE, seconds)
+    with saturated(client, work):  # So few would make the slowest one the 95th percentile.
+        same += urgent_times(client, work, max(3 * alone, 0.1), seconds)
     with saturated(clients[other], WORK[other]):
-        another = urgent_p95(client, work, max(3 * alone, 0.1), seconds / 2)
+        another = urgent_times(client, work, max(3 * alone, 0.1), seconds / 2)
+    idle, same, another = (float(np.percentile(each, 95)) for each in (idle, same, another))
     for where, p95, target in (("the same model", same, 2), ("another model", another, 1.3)):
         detail = f"{1000 * p95:.0f} against {1000 * idle:.0f} ms"
         title = f"{name}: urgent p95 less 20 ms, beside bulk work in {where}, against idle"
