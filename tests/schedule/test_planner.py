@@ -8,6 +8,7 @@ import pytest
 import tritonbatch as tb
 from tritonbatch._schedule.cost import CallSize, Cost, CostModel
 from tritonbatch._schedule.planner import Planner
+from tritonbatch._schedule.slices import SliceController
 
 TOKENS = ((1, 1, 8, False, True),)
 CPU, GPU = Cost(3e-3, 2.5e-4, 2e-7), Cost(8e-3, 2e-7)
@@ -89,6 +90,12 @@ def test_the_quadratic_term_is_found_only_where_it_fits():
             load = CallSize(rows, rows * length, rows * length)
             costs.observe(load, truth.seconds(load) * draw.uniform(0.97, 1.03))
         assert costs.cost == pytest.approx(truth, rel=0.15)
+
+
+def test_a_slice_is_sized_although_another_thread_s_timing_takes_the_fit_away(monkeypatch):
+    fits = iter([Cost(1e-3, 1e-3)])
+    monkeypatch.setattr(CostModel, "cost", property(lambda _: next(fits, None)))
+    assert SliceController(stated_ms=9.5, first_size=100).size() == 8
 
 
 def test_slices_find_their_length_despite_noise():

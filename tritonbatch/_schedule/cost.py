@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections import deque
 from typing import NamedTuple
 
@@ -59,7 +60,11 @@ class _Sample(NamedTuple):
 
 class CostModel:
     """Keeps a few recent timings for each size of call, so that one common size cannot crowd out
-    the others, and fits a `Cost` to the typical timing of each."""
+    the others, and fits a `Cost` to the typical timing of each.
+
+    A decoding thread may bring a timing while another thread plans, so `cost` can change, even
+    back to None, between two reads.
+    """
 
     def __init__(self) -> None:
         self.calls = 0
@@ -68,6 +73,7 @@ class CostModel:
         self._unfitted_seconds = 0.0
         self._cost: Cost | None = None
         self._fastest: _Sample | None = None
+        self._lock = threading.Lock()
 
     def observe(self, load: CallSize, seconds: float) -> None:
         self.calls += 1
@@ -76,24 +82,26 @@ class CostModel:
         self.largest = max(self.largest, load.elements)
         is_padded = load.elements > 1.5 * load.real_elements
         size = (int(load.rows).bit_length(), int(load.elements**2).bit_length(), is_padded)
-        samples = self._samples.pop(size, None) or deque(maxlen=_SAMPLES_PER_SIZE)
-        samples.append(_Sample(seconds, load.rows, load.elements, load.real_elements))
-        self._samples[size] = samples
-        if len(self._samples) > _SIZES_KEPT:
-            del self._samples[next(iter(self._samples))]
-        self._unfitted_seconds += math.inf if self.calls <= _EAGER_SAMPLES else seconds
+        with self._lock:
+            samples = self._samples.pop(size, None) or deque(maxlen=_SAMPLES_PER_SIZE)
+            samples.append(_Sample(seconds, load.rows, load.elements, load.real_elements))
+            self._samples[size] = samples
+            if len(self._samples) > _SIZES_KEPT:
+                del self._samples[next(iter(self._samples))]
+            self._unfitted_seconds += math.inf if self.calls <= _EAGER_SAMPLES else seconds
 
     @property
     def cost(self) -> Cost | None:
         """None until calls of clearly different sizes have been timed."""
         settled = self._cost and self.calls > _SETTLED_SAMPLES
         if self._unfitted_seconds >= (_SETTLED_SECONDS if settled else _REFIT_SECONDS):
-            self._unfitted_seconds = 0.0
-            # Delays only ever add time, so of two samples the faster is believed.
-            typical = [sorted(each)[(len(each) - 1) // 2] for each in self._samples.values()]
-            self._fastest = min(typical)
-            enough = sum(map(len, self._samples.values())) >= 4
-            self._cost = self._best_fit(typical) if enough else None
+            with self._lock:
+                self._unfitted_seconds = 0.0
+                # Delays only ever add time, so of two samples the faster is believed.
+                typical = [sorted(each)[(len(each) - 1) // 2] for each in self._samples.values()]
+                self._fastest = min(typical)
+                enough = sum(map(len, self._samples.values())) >= 4
+                self._cost = self._best_fit(typical) if enough else None
         return self._cost
 
     def _best_fit(self, typical: list[_Sample]) -> Cost | None:
@@ -120,7 +128,8 @@ class CostModel:
         return self._fastest.seconds * max(1.0, load.elements / max(self._fastest.elements, 1.0))
 
     def samples_below(self, elements: float) -> int:
-        return sum(len(each) for each in self._samples.values() if each[-1].elements <= elements)
+        with self._lock:
+            return sum(len(s) for s in self._samples.values() if s[-1].elements <= elements)
 
 
 _Floats = NDArray[np.float64]

@@ -59,7 +59,7 @@ class SliceController:
         cost = self.costs.cost
         if not cost:
             return max(int(self.trusted_size()), 1)
-        return self._size_in(self.seconds(cost, cost.seconds(CallSize(1, 1, 1))) - cost.fixed)
+        return self._size_in(cost, self.seconds(cost, cost.seconds(CallSize(1, 1, 1))) - cost.fixed)
 
     def expected_seconds(self, size: int) -> float:
         return self.costs.seconds(CallSize(size, size, size)) or 0.0
@@ -67,9 +67,8 @@ class SliceController:
     def spare_size(self) -> int:
         """What can be added to a piece for no more than its fixed cost."""
         cost = self.costs.cost
-        return min(self._size_in(cost.fixed), self.size()) if cost else self.size()
+        return min(self._size_in(cost, cost.fixed), self.size()) if cost else self.size()
 
-    def _size_in(self, seconds: float) -> int:
-        assert self.costs.cost
-        each = max(self.costs.cost.linear + self.costs.cost.quadratic, 1e-12)
+    def _size_in(self, cost: Cost, seconds: float) -> int:
+        each = max(cost.linear + cost.quadratic, 1e-12)
         return max(int(min(seconds / each, self.trusted_size())), 1)
