@@ -38,6 +38,20 @@ def test_any_story_ends_with_the_right_answers(driver):
     assert ("UNAVAILABLE" in codes) == (driver == "preemptive")
 
 
+def test_a_request_is_decoded_when_its_turn_in_a_sequence_comes():
+    """The first is refused before any decoding, so only the second can start a decoding thread."""
+    simulation = Simulation(644, "preemptive")
+    assert (simulation.kind, simulation.decoder) == ("sequence", "built-in")
+    simulation.meanwhile = lambda: None
+    refused, follower = simulation.request(level=2), simulation.request(level=2)
+    refused.sequence, follower.sequence = (1, False, False), (1, True, True)
+    simulation.execute([refused, follower])
+    simulation.wait()
+    simulation.instance.stop()
+    assert refused.sent.responses[0].code() == "INVALID_ARG"
+    assert (follower.sent.responses[0] == simulation.alone(follower.sent, [])[0]).all()
+
+
 def answers_again(original):
     return lambda self, replies, respond: (respond(replies), original(self, replies, respond))
 

@@ -31,13 +31,10 @@ class Inline:
         try:
             loop = self._latest = self._idle.pop() if self._idle else Loop(engine, False)
             engine.stats.batches += 1
-            rows = engine.admit(requests, respond)
-            if self._config.levels:
-                _settle_levels(rows, self._config.default_level)
-            loop.scheduler.add(rows)
-            del rows
+            admit = functools.partial(self._admit, loop, respond)
+            admit(requests)
             self._last_level = math.inf
-            loop.run(functools.partial(self._next_call, loop, replies), respond)
+            loop.run(functools.partial(self._next_call, loop, replies), admit, respond)
             loop.scheduler.timeouts = None
             self._idle.append(loop)
         except BaseException:
@@ -47,6 +44,12 @@ class Inline:
         if engine.neighbours:
             engine.neighbours.announce_idle()
         return replies
+
+    def _admit(self, loop: Loop, respond: Respond, requests: list[Request]) -> None:
+        rows = self._engine.admit(requests, respond)
+        if self._config.levels:
+            _settle_levels(rows, self._config.default_level)
+        loop.scheduler.add(rows)
 
     def _next_call(self, loop: Loop, replies: dict[Request, Reply]) -> Call | StageCall | None:
         """Finished replies leave before less urgent work, and before a stream's next step."""

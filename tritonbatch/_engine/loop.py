@@ -7,7 +7,7 @@ leave.
 import time
 from collections.abc import Callable
 
-from .._schedule.records import Call, Paused, Rows, StageCall
+from .._schedule.records import Call, Paused, Request, Rows, StageCall
 from .._schedule.scheduler import Scheduler, Work
 from .engine import Engine
 from .lone_check import Sharing
@@ -38,14 +38,17 @@ class Loop:
         self.scheduler = Scheduler(work, is_preemptive)
         self._failures_seen = engine.assembler.failures
 
-    def run(self, choose: Choose, respond: Respond) -> None:
-        """It ends when `choose`, which asks this object, has no further call."""
+    def run(self, choose: Choose, admit: Callable[[list[Request]], None], respond: Respond) -> None:
+        """It ends when `choose`, which asks this object, has no further call.
+
+        `admit` queues new requests, and with them those whose turn in a sequence has come.
+        """
         engine, scheduler = self._engine, self.scheduler
         while True:
             if scheduler.timeouts:
                 engine.assembler.collect(scheduler.expire(), respond)
             while engine.sequences and engine.sequences.due:
-                scheduler.add(engine.admit([], respond))
+                admit([])
             if (call := choose()) is None:
                 return
             unfinished: list[Rows] = []

@@ -61,19 +61,12 @@ class Preemptive:
 
     def submit(self, requests: list[Request]) -> None:
         """Checks the requests on the caller's thread, and queues the good ones."""
-        engine = self._engine
         try:
-            engine.stats.batches += 1
-            admitted = engine.admit(list(map(self._within_limits, requests)), self._release)
-            with self._changed:
-                refusals = []
-                for request, rows in itertools.groupby(admitted, lambda rows: rows.request):
-                    refusals += self._enqueue(request, list(rows))
-                self._announce()
-            engine.assembler.collect(refusals, self._release)
+            self._engine.stats.batches += 1
+            self._admit(requests)
         except BaseException:
-            engine.fail_for_bug(requests, self._release)
-        self._wake()
+            self._engine.fail_for_bug(requests, self._release)
+            self._wake()
 
     def count_waiting(self) -> dict[int, int]:
         return self._scheduler.count_waiting()
@@ -95,6 +88,17 @@ class Preemptive:
             self._loop.drop_failed(may_free_state=not self._worker.is_alive())
         for pool in list(self._interrupting.values()):
             pool.shutdown(wait=False)
+
+    def _admit(self, requests: list[Request]) -> None:
+        engine = self._engine
+        admitted = engine.admit(list(map(self._within_limits, requests)), self._release)
+        with self._changed:
+            refusals = []
+            for request, rows in itertools.groupby(admitted, lambda rows: rows.request):
+                refusals += self._enqueue(request, list(rows))
+            self._announce()
+        engine.assembler.collect(refusals, self._release)
+        self._wake()
 
     def _within_limits(self, request: Request) -> Request:
         """Counts a request before anything is spent on it."""
@@ -146,7 +150,7 @@ class Preemptive:
 
     def _run(self, choose: Choose) -> None:
         try:
-            self._loop.run(choose, self._release)
+            self._loop.run(choose, self._admit, self._release)
         except BaseException:
             self._engine.fail_for_bug(self._engine.assembler.open_requests(), self._release)
             self._wake()
