@@ -116,7 +116,8 @@ def own_time(count: int, target: float) -> Figure:
     x = {"name": "x", "data_type": "TYPE_INT64", "dims": [-1], "allow_ragged_batch": True}
     y = {"name": "y", "data_type": "TYPE_FP32", "dims": [32]}
     config = ModelConfig.read({"max_batch_size": 128, "input": [x], "output": [y]})
-    hooks, inputs = Hooks(predict=lambda _: {"y": result}), {"x": tb.Input(mask="m", bounds=(0, 9))}
+    hooks = Hooks(predict=lambda batch: {"y": result[: len(batch["x"])]})
+    inputs = {"x": tb.Input(mask="m", bounds=(0, 9))}
     definition = Definition(config, hooks, inputs, {}, tb.Options(arrays="numpy"))
     engine = Engine(definition, HostCapabilities(None, lambda _: False, True))
     inline = Inline(engine)
@@ -129,6 +130,7 @@ def own_time(count: int, target: float) -> Figure:
         layout.trusting.collate(sent, 1 << 30)
         _kernel.split(result, shapes, False, False, None, True)
 
+    assert all(isinstance(each, dict) for each in inline.answer(requests).values())
     work = f"the engine's time for {count} requests, against its kernel calls"
     return cpu_ratio(work, lambda: inline.answer(requests), kernel_calls, target)
 
