@@ -42,6 +42,7 @@ LEFT_OUT = {
 
 def measure(folder: Path) -> Figure:
     count = sized(500 if folder.name in FEW else 20_000, LIST)
+    count *= sized(10, 1) if folder.name == "tiny" else 1  # It serves so many in 20 s.
     with LocalModel(folder) as model:
         engine, spent = model.model._tritonbatch.engine, [0.0]
 

@@ -62,12 +62,15 @@ def run() -> Iterator[Figure]:
                 url = server.url("grpc")
                 places = [(url, each) for each in ("plain", "ours", "loop", "batch")]
                 require_same_answers(places, samples[:2], "logits")
+                # A model's first calls are each compared with a lone run, which the detail shows.
+                first = race_samples(url, ("ours",), samples, requests, 7)["ours"]
                 found = race_samples(url, ("ours", "loop", "batch"), samples, requests, 9)
                 lone = race_samples(url, ("ours", "plain"), samples[: requests // 2], 1, 6)
         better = max(("loop", "batch"), key=lambda style: statistics.median(found[style]))
-        yield ratio(
-            f"{label}, against ONNX Runtime as a {better}", found["ours"], found[better], 1.0
-        )
+        title = f"{label}, against ONNX Runtime as a {better}"
+        figure = ratio(title, found["ours"], found[better], 1.0)
+        figure.detail += f"; {statistics.median(first):.1f} /s in the first rounds after the load"
+        yield figure
         yield ratio(
             f"{label}, one request at a time, against the plain network", *lone.values(), 1.0
         )

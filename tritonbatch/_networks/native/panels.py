@@ -48,8 +48,9 @@ def format_for(weight: torch.Tensor, precision: torch.dtype | None) -> Format:
     if precision == torch.bfloat16:
         return Format.BF16_ONLY if _layers.HAS_FAST_BF16_DOTS else Format.BF16
     parts = weight.detach().split(max(_VALUES_AT_ONCE // weight.shape[-1], 1))
-    is_exact = all(torch.equal(each.bfloat16().to(each.dtype), each) for each in parts)
-    return Format.BF16 if is_exact else Format.FP32
+    # BF16 is the upper half of FP32's bits.
+    uses_lower_half = any((each.float().view(torch.int32) & 0xFFFF).max() for each in parts)
+    return Format.FP32 if uses_lower_half else Format.BF16
 
 
 def packed_bytes(weight: torch.Tensor, format: int) -> int:
@@ -68,7 +69,9 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None, format: Format) -> Pan
     scales.fill_(1)
     step = max(_VALUES_AT_ONCE // (_STRIP * inputs), 1)
     for number, rows in enumerate(weight.detach().split(step * _STRIP)):
-        rows = functional.pad(rows, (0, 0, 0, -len(rows) % _STRIP)).reshape(-1, _STRIP, inputs)
+        if missing := -len(rows) % _STRIP:
+            rows = functional.pad(rows, (0, 0, 0, missing))
+        rows = rows.reshape(-1, _STRIP, inputs)
         place = slice(number * step, number * step + len(rows))
         if format == Format.INT8:
             rows, scales[place], centres[place] = _as_integers(rows.float())
