@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from .. import _kernel
 from .._spec.options import Options, round_up
@@ -26,15 +26,10 @@ _TRIAL_SECONDS = 2e-3  # Faster calls have too little to gain from a trial cut.
 _PAUSING_MEMORY_SHARE = 0.75
 
 
-class Item(Protocol):
-    """Rows of one size. `size` lists their variable axes, input by input."""
-
-    count: int
-    size: tuple[int, ...]
-
-
 @dataclass
 class _Rows:
+    """All that the planner reads of an item. `size` lists its variable axes, input by input."""
+
     count: int
     size: tuple[int, ...]
 
