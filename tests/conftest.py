@@ -136,7 +136,7 @@ def _recent(release):
 def _serving(triton, recent, protocol):
     from harness import Served, model_files
 
-    used = {}
+    used, clients = {}, []
 
     def load(*parts, name=None, fresh=False, **more):
         files = model_files(*parts, **more)
@@ -145,10 +145,13 @@ def _serving(triton, recent, protocol):
         )
         used[files] = directory
         model = Served(triton, directory, protocol)
+        clients.append(model.client)
         model.calls()
         return model
 
     yield load
+    for client in clients:  # An idle HTTP connection would hold up the server's shutdown.
+        client.close()
     for directory in recent.values():
         triton.control.unload_model(directory.name)
     recent.clear()

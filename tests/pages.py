@@ -1,6 +1,7 @@
 """Runs the examples of a Markdown page in an empty folder."""
 
 import contextlib
+import gc
 import re
 import shlex
 import socket
@@ -39,6 +40,14 @@ def runnable(pages):
     return [page for page in pages if page not in others and any(code_blocks(page))]
 
 
+def run_script(script, page):
+    """An example may leave a client open, whose warning must not come up in a later test."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)
+        exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
+        gc.collect()
+
+
 def run_examples(page, folder, command, triton):
     write_files(page, folder)
     blocks = list(code_blocks(page))
@@ -74,8 +83,6 @@ def run_examples(page, folder, command, triton):
             )
             script = script.replace(":8080", f":{listener.getsockname()[1]}")
         # A process of its own would spend seconds on importing torch again.
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore", ResourceWarning)
-        exec(compile(script, page.name, "exec"), {"__name__": "__main__"})
+        run_script(script, page)
     if list(folder.glob("test_*.py")):
         subprocess.run([sys.executable, "-m", "pytest", "-q", folder], check=True)

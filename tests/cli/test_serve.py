@@ -153,6 +153,7 @@ def put_on_path(tmp_path, monkeypatch):
 # Like Triton, it announces each service before it binds the port.
 SLOW_TO_BIND = f"""#!{sys.executable}
 import re, signal, socket, sys, time
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # A job in the background inherits that it is ignored.
 for service in ("GRPCInferenceService", "HTTPService", "Metrics Service"):
     print("Started", service, "at 127.0.0.1", flush=True)
 sockets = []

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from harness import Served, failed, is_before, model_files, needs, ramp, same, until, write_model
@@ -235,6 +236,18 @@ def connect_to(request, served):
             return model, stack.enter_context(contextlib.closing(client))
 
         yield connect
+
+
+def test_closing_ends_the_connections_although_an_error_is_kept(triton):
+    def connections():
+        peers = (each.raddr for each in psutil.Process().net_connections())
+        return sum(each[1:] == (triton.server.ports["http"],) for each in peers)
+
+    before = connections()
+    with pytest.raises(InferenceError) as kept:
+        Client(triton.server.url("http"), "absent")
+    assert "absent" in kept.value.message
+    assert connections() <= before
 
 
 def test_a_ca_file_that_cannot_be_used_is_named(tmp_path):

@@ -20,7 +20,7 @@ import yaml
 from harness import ROOT, until
 from openai import types
 from openai.types import audio
-from pages import OPENAI_PAGE, code_blocks
+from pages import OPENAI_PAGE, code_blocks, run_script
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tritonbatch._cli.main import _COMMANDS
@@ -321,10 +321,11 @@ def test_by_itself_with_keys_and_a_size_limit(service):
             )
 
 
-def test_langchain(service):
+def test_langchain(service, request):
     from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
-    place = {"base_url": service.url, "api_key": "none"}
+    place = {"base_url": service.url, "api_key": "none", "http_client": openai.DefaultHttpxClient()}
+    request.addfinalizer(place["http_client"].close)
     chat = ChatOpenAI(model="chat", max_tokens=40, **place)
     assert "Paris" in "".join(each.content for each in chat.stream(QUESTION))
     for method in ("json_schema", "function_calling"):
@@ -343,13 +344,12 @@ def test_the_compose_file_starts_it_with_flags_that_it_has():
     assert "ports" not in services[urllib3.util.parse_url(options.url).host]
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_the_manual_s_examples(service):
     """The service has the very models that the page writes."""
     for kind, _, code in code_blocks(OPENAI_PAGE):
         code = code.replace("127.0.0.1:8080", urllib3.util.parse_url(service.url).netloc)
         if kind == "python":
-            exec(code, {})
+            run_script(code, OPENAI_PAGE)
         for words in map(shlex.split, code.splitlines() * (kind == "sh")):
             if words[0] == "curl":
                 subprocess.run(words, check=True)

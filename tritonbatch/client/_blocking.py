@@ -176,6 +176,9 @@ class Client(Settings):
         if self._grpc is not None:
             self._grpc.close()
         if self._http is not None:
+            # An error that the caller keeps would keep its pool open, and so Triton from stopping.
+            for key in self._http.pools.keys():  # noqa: SIM118 (urllib3 allows no iteration)
+                self._http.pools[key].close()
             self._http.clear()
 
     def __enter__(self) -> "Client":

@@ -3,6 +3,7 @@
 import py_compile
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -18,8 +19,9 @@ def predict(self, batch):
 """
 
 
-def total(model, name):
-    return sum(each.value for each in model.metrics() if each.name == f"tritonbatch_{name}_total")
+def rows_by_worker(model):
+    found = (each for each in model.metrics() if each.name == "tritonbatch_rows_total")
+    return Counter({each.labels["worker"]: each.value for each in found})
 
 
 def workers(model):
@@ -61,9 +63,9 @@ def test_reloading_and_resizing_under_traffic_lose_nothing(tmp_path, options):
             caller.result()
         assert fractions == {0.25, 0.5}
         reload("config.pbtxt", "count: 1", "count: 2")
-        before = total(model, "rows")
+        before = rows_by_worker(model)  # It may still show an instance that is ending.
         model.execute([{"x": [1]}] * 20)
-        until(lambda: len(workers(model)) == 2 and total(model, "rows") >= before + 20)
+        until(lambda: len(workers(model)) == 2 and (rows_by_worker(model) - before).total() >= 20)
     assert server.process.returncode == 0, server.log[-3000:]
 
 
