@@ -8,9 +8,7 @@ If a tritonserver on PATH has its backends outside /opt/tritonserver, pass --bac
 """
 
 import argparse
-import contextlib
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,7 +16,7 @@ import urllib3
 
 from .._errors import ToolError
 from . import openai
-from .tools.server import LOOPBACK, Server, unescaped
+from .tools.server import LOOPBACK, Server, has_ended, unescaped
 
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 5  # Before a restart, the other models have so long to finish their requests.
@@ -106,8 +104,8 @@ def _serve(options: argparse.Namespace, other_urls: list[str]) -> int:
 def _watch(server: Server) -> list[str]:
     """Waits until the server ends, or a model's process dies. Returns the models that have."""
     while not (dead := server.dead_models()):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            if status := server.process.wait(_WATCH_SECONDS):
+        if has_ended(server.process, _WATCH_SECONDS):
+            if status := server.process.wait():
                 raise ToolError(f"the server ended with status {status}")
             break
     return dead

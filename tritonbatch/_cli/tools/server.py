@@ -255,7 +255,7 @@ class Server:
         can silence it, and it announces each service before the port is bound."""
         for service, address in self._listeners():
             while not _accepts(address.strip("[]"), self.ports[service]):
-                if self._stuck or self.process.poll() is not None:
+                if self._stuck or has_ended(self.process):
                     self._reader.join(0 if self._stuck else 2)
                     raise ToolError(explain(self.log))
                 if time.monotonic() >= self._deadline:
@@ -276,10 +276,9 @@ class Server:
 
     def _stop(self) -> None:
         try:
-            if self.process.poll() is None and self._ready:
-                self.process.send_signal(signal.SIGINT)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self.process.wait(self.stop_seconds)
+            if self._ready and not has_ended(self.process):
+                os.kill(self.process.pid, signal.SIGINT)
+                has_ended(self.process, self.stop_seconds)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -288,6 +287,17 @@ class Server:
             for left in Path("/dev/shm").glob(f"{self.memory_prefix}*"):  # by a crashed model
                 left.unlink(missing_ok=True)
             self._board.unlink(missing_ok=True)
+
+
+def has_ended(process: subprocess.Popen[str], within_seconds: float = 0.0) -> bool:
+    """Ctrl-C within `Popen.poll`, or a `wait` with a timeout, can leave their lock taken, and the
+    next `wait` then never returns. This takes no lock."""
+    deadline, only_look = time.monotonic() + within_seconds, os.WEXITED | os.WNOHANG | os.WNOWAIT
+    while process.returncode is None and not os.waitid(os.P_PID, process.pid, only_look):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True
 
 
 def _accepts(address: str, port: int) -> bool:
