@@ -40,8 +40,9 @@ def service(tmp_path_factory):
     for name, model in MODELS.items():
         with contextlib.redirect_stdout(io.StringIO()):
             _COMMANDS["new"].run(SimpleNamespace(directory=folder / name, model=model, **plain))
+    flags = [*port_flags(), "--openai-port=0", "--exit-timeout-secs=3"]
     with (
-        running("serve", folder, *port_flags(), "--openai-port=0") as (_, grpc, metrics, url),
+        running("serve", folder, *flags) as (_, grpc, metrics, url),
         openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client,
     ):
         urls = {"url": url, "grpc": grpc, "metrics": metrics}

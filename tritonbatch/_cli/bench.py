@@ -121,7 +121,8 @@ def _serving(
     repository = scratch / "repository"
     link_models(folders, repository)
     print("Starting Triton ...", file=sys.stderr, flush=True)
-    with explaining_errors(Server(repository, supply_strategy=True)) as server:
+    flags = ["--exit-timeout-secs=2"]  # Triton may wait for streams that perf_analyzer has left.
+    with explaining_errors(Server(repository, flags=flags, supply_strategy=True)) as server:
         yield server.url("grpc"), server.url("metrics"), names
 
 
