@@ -125,6 +125,7 @@ class _SelfCheck:
             generate = GenerationMixin.generate.__get__(net)
         found = generate(
             **given,
+            max_length=None,
             max_new_tokens=_TRIAL_TOKENS,
             min_new_tokens=_TRIAL_TOKENS,
             do_sample=False,
