@@ -1,15 +1,21 @@
 """Tells rounding from a wrong answer, and times ways of computing against each other."""
 
 import math
+import operator
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 Name = TypeVar("Name")
 
 _MOST_ROUNDS = 7
+
+
+def are_same(ones: list[Any], others: list[Any]) -> bool:
+    """Whether two lists hold the very same objects. `==` would compare the values of tensors."""
+    return len(ones) == len(others) and all(map(operator.is_, ones, others))
 
 
 def is_close(

@@ -1,13 +1,13 @@
 """Says whether a module may be recorded, and whether it is still as it was then."""
 
 import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..comparing import are_same
 from ..copies import LIBRARIES
 from ..derived import stamp
 from ..twins import HOOK_TABLES, global_hooks, is_opaque
@@ -45,8 +45,7 @@ class Snapshot:
         self._values, self._stamps = self._read(), list(map(self._stamp, self._weights))
 
     def holds(self) -> bool:
-        values = self._read()
-        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+        if not are_same(self._read(), self._values):
             return False
         return list(map(self._stamp, self._weights)) == self._stamps
 

@@ -2,7 +2,6 @@
 cast between its layers. During such a call, each twin shows a lowered copy of its weights."""
 
 import itertools
-import operator
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..comparing import are_same
 from ..derived import may_replace, stamp
 from ..modes import modes
 from ..twins import Operator
@@ -53,7 +53,7 @@ class Lowered:
     def _has_the_same_parts(self) -> bool:
         """A part that was added later has no twin, and would meet the other type."""
         parts = list(itertools.chain(*self._views))
-        return len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
+        return are_same(parts, self._parts)
 
     def _lowered(self, weight: torch.Tensor) -> torch.Tensor:
         known, found = self._copies.get(weight), stamp(weight)

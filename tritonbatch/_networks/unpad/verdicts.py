@@ -2,13 +2,13 @@
 
 import inspect
 import itertools
-import operator
 import sys
 from typing import Any
 
 from torch import nn
 
 from ..._log import log
+from ..comparing import are_same
 from ..copies import is_users_hook
 from ..errors import UnsupportedError
 from ..modes import modes
@@ -24,10 +24,6 @@ from .self_check import self_check
 _MOST_CHANGES = 8
 # The self-check sets the mode for itself, and transformers sets the other on first use.
 _IGNORED = ("training", "_output_capturing_hooks_installed")
-
-
-def _are_same(ones: list[Any], others: list[Any]) -> bool:
-    return len(ones) == len(others) and all(map(operator.is_, ones, others))
 
 
 class _State:
@@ -63,9 +59,9 @@ class _State:
 
     def is_current(self) -> bool:
         """A quick look at every table, since each call has to ask."""
-        if not _are_same(_read(self._part_views), self._values[0]):
+        if not are_same(_read(self._part_views), self._values[0]):
             return False
-        return not self.packs() or _are_same(_read(self._setting_views), self._values[1])
+        return not self.packs() or are_same(_read(self._setting_views), self._values[1])
 
     def packs(self) -> bool:
         """Only then do settings matter. Otherwise the network gets the padded shapes it expects."""
@@ -131,8 +127,8 @@ class Verdicts:
         if old and old.is_current():
             return old
         new = _State(self.net)
-        if old and _are_same(old.parts, new.parts):
-            if _are_same(old.settings, new.settings):
+        if old and are_same(old.parts, new.parts):
+            if are_same(old.settings, new.settings):
                 new.methods = old.methods
             else:
                 self._changes += 1
